@@ -1,0 +1,38 @@
+import os
+from pathlib import Path
+
+import pytest
+
+from vprof.nsys.find import find_nsys
+
+
+def _missing(reason):
+    if os.environ.get("CI"):
+        pytest.fail(reason)
+    pytest.skip(reason)
+
+
+@pytest.fixture(scope="session")
+def corpus():
+    """Other people's real files, which stay out of the project."""
+    folder = os.environ.get("VPROF_CORPUS")
+    if not folder or not Path(folder).is_dir():
+        _missing("VPROF_CORPUS does not name the folder of real files")
+    return Path(folder).resolve()
+
+
+@pytest.fixture(scope="session")
+def nsys():
+    return find_nsys() or _missing("nsys is not installed")
+
+
+@pytest.fixture(scope="session")
+def samples():
+    return Path(__file__).parent.parent / "sample_traces"
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("VPROF_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield

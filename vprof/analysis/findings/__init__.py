@@ -1,0 +1,1 @@
+"""One small rule for each thing worth telling the user."""

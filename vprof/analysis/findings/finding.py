@@ -1,0 +1,23 @@
+"""A finding, and the order in which findings are told."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal
+
+# failure: the program died. capture: the evidence is faulty. slow: serving. startup: the start. note: no fault.
+Kind = Literal["failure", "capture", "slow", "startup", "note"]
+_ORDER: tuple[Kind, ...] = ("failure", "capture", "slow", "startup", "note")
+
+
+@dataclass(frozen=True)
+class Finding:
+    id: str
+    kind: Kind
+    text: str  # what is so, with the figures that show it
+    fix: str  # what to type, or what to collect next
+    gain_percent: float | None = None  # the most that tokens/s could rise
+    saves_s: float | None = None  # the most that the start could shorten
+
+
+def ranked(findings: Iterable[Finding]) -> list[Finding]:
+    return sorted(findings, key=lambda item: (_ORDER.index(item.kind), -(item.gain_percent or item.saves_s or 0)))

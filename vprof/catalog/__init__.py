@@ -1,0 +1,1 @@
+"""What engines and GPUs call things, as data."""

@@ -1,0 +1,29 @@
+"""Figures as a person would say them."""
+
+from collections.abc import Iterable
+
+
+def counted(number: float, noun: str, plural: str | None = None) -> str:
+    return f"{number:,.0f} {noun if number == 1 else plural or noun + 's'}"
+
+
+def figure(value: float) -> str:
+    """Three significant digits, without an exponent."""
+    size = abs(value)
+    return f"{value:,.{0 if size >= 99.95 else 1 if size >= 9.995 else 2 if size >= 0.1 or size == 0 else 3}f}"
+
+
+def milliseconds(value: float) -> str:
+    return f"{figure(value / 1000)} s" if abs(value) >= 10_000 else f"{figure(value)} ms"
+
+
+def byte_size(value: float) -> str:
+    for unit, size in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if value >= size:
+            return f"{figure(value / size)} {unit}"
+    return f"{value:.0f} B"
+
+
+def listed(items: Iterable[object]) -> str:
+    words = [str(item) for item in items]
+    return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))

@@ -1,0 +1,1 @@
+"""Inputs to results: rank by rank, then across ranks."""

@@ -1,0 +1,1 @@
+"""The standalone module that runs inside vLLM."""

@@ -1,0 +1,1 @@
+"""One file format each, in; the common tables, out."""

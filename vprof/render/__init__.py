@@ -1,0 +1,1 @@
+"""Results in, text, pages, plots and exports out; no arithmetic."""

@@ -1,0 +1,81 @@
+"""The parts that an answer is made of. Their strings are plain text: each renderer escapes them itself."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import pandas as pd
+
+from vprof.analysis.findings.finding import Finding
+
+UNKNOWN = "-"
+
+
+@dataclass(frozen=True)
+class Heading:
+    text: str
+
+
+@dataclass(frozen=True)
+class Text:
+    text: str
+    tone: Literal["plain", "strong", "muted", "warning"] = "plain"
+
+
+@dataclass(frozen=True)
+class Code:
+    """A command or a quoted log line, shown as it is."""
+
+    text: str
+
+
+@dataclass(frozen=True)
+class Bar:
+    key: str  # a budget row or a startup phase, which settles the colour
+    label: str
+    value: str
+    share: float  # from 0 to 1
+    note: str = ""
+
+
+@dataclass(frozen=True)
+class Bars:
+    bars: Sequence[Bar]
+
+
+@dataclass(frozen=True)
+class Column:
+    key: str
+    title: str
+    format: str | Callable[[Any], str] | None = None  # a number's format, such as ",.1f"; None for text
+
+    def cell(self, value: Any) -> str:
+        if value is None or value is pd.NA or (isinstance(value, float) and math.isnan(value)):
+            return UNKNOWN
+        if self.format is None:
+            return str(value)
+        return self.format(value) if callable(self.format) else format(value, self.format)
+
+
+@dataclass(frozen=True)
+class Table:
+    frame: pd.DataFrame
+    columns: Sequence[Column]
+    limit: int = 25  # rows shown in a terminal, which then says how many it left out
+
+
+@dataclass(frozen=True)
+class Advice:
+    findings: Sequence[Finding]
+
+
+def gain_words(finding: Finding) -> str:
+    if finding.gain_percent is not None:
+        return f"Up to +{finding.gain_percent:.0f}%."
+    if finding.saves_s is not None:
+        return f"Saves up to {finding.saves_s:,.0f} s."
+    return ""
+
+
+Block = Heading | Text | Code | Bars | Table | Advice

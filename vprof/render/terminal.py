@@ -1,0 +1,115 @@
+"""Blocks on a terminal."""
+
+import re
+import textwrap
+from collections.abc import Iterable, Iterator
+
+from rich.console import Console
+from rich.text import Text as Styled
+
+from vprof.render.blocks import Advice, Bars, Block, Code, Heading, Table, Text, gain_words
+
+_WIDEST = 120
+_BAR_WIDTH = 30
+_NARROWEST_TEXT_COLUMN = 24
+_STYLES = {"plain": "", "strong": "bold", "muted": "dim", "warning": "yellow"}
+# Escape sequences and direction overrides in a kernel name or a log line must not act on the terminal.
+_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+Line = tuple[str, str]  # text and style
+
+
+def printable(text: str) -> str:
+    return _CONTROL.sub(lambda match: ascii(match.group())[1:-1], text)
+
+
+def show(blocks: Iterable[Block]) -> None:
+    console = Console(highlight=False)
+    width = min(console.width, _WIDEST) if console.is_terminal else _WIDEST
+    for text, style in _lines(blocks, width):
+        console.print(Styled(printable(text), style), soft_wrap=True)
+
+
+def as_text(blocks: Iterable[Block]) -> str:
+    return "\n".join(printable(text) for text, _ in _lines(blocks, _WIDEST))
+
+
+def _lines(blocks: Iterable[Block], width: int) -> Iterator[Line]:
+    previous: Block | None = None
+    for block in blocks:
+        if previous is not None and not _follows_closely(previous, block):
+            yield "", ""
+        previous = block
+        match block:
+            case Heading(text):
+                yield text, "bold underline"
+            case Text(text, tone):
+                yield from ((line, _STYLES[tone]) for line in _wrap(text, width))
+            case Code(text):
+                yield from ((f"  {line}", "cyan") for line in text.splitlines())
+            case Bars():
+                yield from _bars(block)
+            case Table():
+                yield from _table(block, width)
+            case Advice():
+                yield from _advice(block, width)
+
+
+def _follows_closely(previous: Block, block: Block) -> bool:
+    if isinstance(previous, Heading) or isinstance(block, Code):
+        return True
+    return isinstance(previous, Text) and isinstance(block, Text) and block.tone != "strong"
+
+
+def _wrap(text: str, width: int, first: str = "", rest: str = "") -> list[str]:
+    # Flags and paths stay whole, so that they can be copied.
+    return textwrap.wrap(
+        text, width, initial_indent=first, subsequent_indent=rest, break_long_words=False, break_on_hyphens=False
+    )
+
+
+def _bars(block: Bars) -> Iterator[Line]:
+    label_width = max((len(bar.label) for bar in block.bars), default=0)
+    value_width = max((len(bar.value) for bar in block.bars), default=0)
+    for bar in block.bars:
+        marks = "#" * round(min(bar.share, 1) * _BAR_WIDTH)
+        line = f"  {bar.label:<{label_width}}  {bar.value:>{value_width}} {bar.share:>4.0%}  {marks}"
+        yield (f"{line}  {bar.note}" if bar.note else line).rstrip(), ""
+
+
+def _table(block: Table, width: int) -> Iterator[Line]:
+    shown = block.frame.head(block.limit)
+    columns = [
+        [column.title, *(" ".join(printable(column.cell(value)).split()) for value in shown[column.key])]
+        for column in block.columns
+    ]
+    widths = [max(map(len, cells)) for cells in columns]
+    texts = [index for index, column in enumerate(block.columns) if column.format is None]
+    if texts:
+        widest = max(texts, key=widths.__getitem__)
+        excess = max(sum(widths) + 2 * len(widths) - width, 0)
+        widths[widest] = max(widths[widest] - excess, min(widths[widest], _NARROWEST_TEXT_COLUMN))
+    for number, row in enumerate(zip(*columns, strict=True)):
+        cells = [
+            _fit(cell, size) if index in texts else cell.rjust(size)
+            for index, (cell, size) in enumerate(zip(row, widths, strict=True))
+        ]
+        yield f"  {'  '.join(cells)}".rstrip(), "" if number else "bold"
+    if len(block.frame) > len(shown):
+        yield f"  ... and {len(block.frame) - len(shown):,} more rows", "dim"
+
+
+def _fit(text: str, width: int) -> str:
+    return text.ljust(width) if len(text) <= width else text[: width - 3] + "..."
+
+
+def _advice(block: Advice, width: int) -> Iterator[Line]:
+    for number, finding in enumerate(block.findings, 1):
+        lead = f"{number}. "
+        indent = " " * len(lead)
+        text = "  ".join(filter(None, [finding.text, gain_words(finding), f"[{finding.id}]"]))
+        yield from ((line, "") for line in _wrap(text, width, lead, indent))
+        for paragraph in finding.fix.splitlines():
+            # An indented line is a command: it is never wrapped.
+            lines = [indent + paragraph] if paragraph.startswith(" ") else _wrap(paragraph, width, indent, indent)
+            yield from ((line, "cyan") for line in lines)

@@ -1,0 +1,1 @@
+"""What readers hand to analyses: every column named, typed and described once."""
