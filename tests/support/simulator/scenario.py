@@ -1,7 +1,7 @@
 """What to simulate."""
 
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, get_args, get_origin
+from typing import Literal, NamedTuple, get_args, get_origin, get_type_hints
 
 H100 = "NVIDIA H100 80GB HBM3"
 GB10 = "NVIDIA GB10"
@@ -150,7 +150,7 @@ class Scenario:
     def __post_init__(self) -> None:
         # A mistyped scenario would plant nothing, and a test against it could pass for no reason.
         for part in filter(None, (self, self.link, self.late, *self.stalls)):
-            for name, kind in type(part).__annotations__.items():
+            for name, kind in get_type_hints(type(part)).items():
                 if get_origin(kind) is Literal and getattr(part, name) not in get_args(kind):
                     raise ValueError(f"{name} must be one of {get_args(kind)}")
         steps = range(len(self.schedule))
