@@ -1,0 +1,126 @@
+"""Bytes over bandwidth, set beside the measured rate."""
+
+import pandas as pd
+
+from vprof.analysis.ceiling.result import Ceiling, Measured, Setup
+from vprof.analysis.ceiling.traffic import Traffic, logged_traffic, model_traffic
+from vprof.analysis.ceiling.waterfall import waterfall
+from vprof.catalog.gpus import find_gpu
+from vprof.errors import VprofError
+from vprof.phrases import byte_size, figure, milliseconds
+from vprof.tables.model import Model
+
+# The log's size also counts buffers and vision and draft layers, so it may be well over the config's, but not under.
+LOGGED_SIZE_RANGE = (0.8, 1.7)
+_DRAFT_LAYERS = ("num_nextn_predict_layers", "mtp_num_hidden_layers", "num_mtp_modules")
+
+
+def analyse_ceiling(model: Model | None, setup: Setup, measured: Measured | None = None) -> Ceiling:
+    traffic = model_traffic(model, setup, setup.tp or 1) if model else logged_traffic(setup)
+    gpu, bandwidth = _hardware(setup, needs_tp=model is not None)
+    size = int(traffic.parts["bytes"].sum())
+    shares = traffic.parts["bytes"] / size
+    # A token passes through the pipeline's stages one after another.
+    step_ms = size * (setup.pp or 1) / bandwidth / 1e6
+    rate = (setup.acceptance or 1) * 1000 / step_ms
+    parts = traffic.parts.assign(share=shares, ms=shares * step_ms)
+
+    share, steps = _compare(parts, rate, setup, measured)
+    is_moe = model.experts is not None if model else setup.is_moe
+    if is_moe is None and measured and share and share > 1:
+        raise VprofError(
+            f"The measured {figure(measured.tokens_per_s_per_request)} tokens/s is above the {figure(rate)} that "
+            f"reading all {byte_size(size)} of a rank's weights would allow, so a step reads only part of them, "
+            "as in an MoE model. For the ceiling, add the model's folder or its config.json to the inputs."
+        )
+    return Ceiling(
+        parameters=traffic.layout.parameters if traffic.layout else None,
+        active_parameters=traffic.layout.active_parameters if traffic.layout else None,
+        bytes_per_step=size,
+        tokens_per_s_per_request=rate,
+        tokens_per_s=rate * (setup.batch or 1),
+        step_ms=step_ms,
+        quantised_tokens_per_s_per_request=rate * size / traffic.quantised_bytes if traffic.quantised_bytes else None,
+        gpu=gpu,
+        bandwidth_gb_s=bandwidth,
+        tp=setup.tp,
+        batch=setup.batch or 1,
+        context=setup.context,
+        speculative=setup.speculates,
+        counts_steps=setup.speculates and not setup.acceptance,
+        has_draft_layers=bool(model.config.size(*_DRAFT_LAYERS)) if model else None,
+        is_moe=is_moe,
+        parts=parts.sort_values("bytes", ascending=False, ignore_index=True),
+        assumptions=[_bandwidth_words(setup, bandwidth), *traffic.assumptions, *_serving_words(setup)],
+        measured_tokens_per_s_per_request=measured.tokens_per_s_per_request if measured else None,
+        measured_source=measured.source if measured else None,
+        share_of_ceiling=share,
+        mismatch=_mismatch(traffic, setup, share, steps),
+        waterfall=steps,
+    )
+
+
+def _hardware(setup: Setup, needs_tp: bool) -> tuple[str | None, float]:
+    missing = []
+    if not setup.gpu and not setup.bandwidth_gb_s:
+        missing.append("the GPU: pass --gpu NAME, such as --gpu GB10, or --bandwidth in GB/s")
+    if needs_tp and not setup.tp:
+        missing.append("the tensor-parallel size: pass --tp N, which is --tp 1 for one GPU")
+    if missing:
+        raise VprofError(f"The ceiling needs {'. It also needs '.join(missing)}.")
+    if setup.bandwidth_gb_s:
+        return setup.gpu, setup.bandwidth_gb_s
+    gpu = find_gpu(setup.gpu or "")
+    return gpu.name, gpu.bandwidth_gb_s
+
+
+def _compare(
+    parts: pd.DataFrame, rate: float, setup: Setup, measured: Measured | None
+) -> tuple[float | None, pd.DataFrame | None]:
+    # A log counts accepted drafts as tokens, so without their number its rate says nothing of a step's time.
+    if not measured or (setup.speculates and not setup.acceptance and not measured.step_ms):
+        return None, None
+    share = measured.tokens_per_s_per_request / rate
+    if not (share and measured.step_ms and measured.budget_ms and sum(measured.budget_ms.values())):
+        return share, None
+    ceiling_ms = parts.groupby("row")["share"].sum() * share * measured.step_ms
+    return share, waterfall(
+        ceiling_ms.to_dict(), measured.budget_ms, measured.step_ms, measured.tokens_per_s_per_request
+    )
+
+
+def _mismatch(traffic: Traffic, setup: Setup, share: float | None, steps: pd.DataFrame | None) -> str | None:
+    if share and share > 1:
+        return f"The measured rate is {share:.0%} of the ceiling, which the memory cannot deliver."
+    if steps is not None and steps["beyond_ms"].min() < -1e-6:
+        early = milliseconds(-steps["beyond_ms"].min())
+        return f"The kernels finish {early} sooner than the memory could deliver a step's bytes."
+    if traffic.held_bytes and setup.weights_gib_per_rank:
+        loaded = setup.weights_gib_per_rank * 2**30
+        if not LOGGED_SIZE_RANGE[0] <= loaded / traffic.held_bytes <= LOGGED_SIZE_RANGE[1]:
+            return (
+                f"The log says that a rank loaded {byte_size(loaded)} of weights, "
+                f"where this config and setup give {byte_size(traffic.held_bytes)}."
+            )
+    return None
+
+
+def _bandwidth_words(setup: Setup, bandwidth: float) -> str:
+    speed = f"{bandwidth:,.0f} GB/s"
+    source = f"the {speed} of --bandwidth" if setup.bandwidth_gb_s else f"its nominal {speed}; real kernels get less"
+    return f"Memory delivers {source}. Arithmetic, communication and the host take no time."
+
+
+def _serving_words(setup: Setup) -> list[str]:
+    words = []
+    if setup.batch is None:
+        words.append("One request decodes at a time. For more, pass --batch N.")
+    if (setup.pp or 1) > 1:
+        words.append(f"Each token passes through {setup.pp} equal pipeline stages in turn.")
+    if setup.speculates and setup.acceptance:
+        words.append(f"Speculation yields {figure(setup.acceptance)} tokens a step, and drafting takes no time.")
+    elif setup.speculates:
+        words.append("Speculation is on, and its yield is unknown: rates are steps/s until you pass --acceptance N.")
+    else:
+        words.append("A step yields one token for each request: no speculation.")
+    return words

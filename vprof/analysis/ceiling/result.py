@@ -1,0 +1,71 @@
+"""What the ceiling is worked out from, and what it says."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import pandas as pd
+
+from vprof.analysis.result import Result
+
+
+@dataclass(frozen=True)
+class Setup:
+    """How the model is served. None is unknown."""
+
+    gpu: str | None = None
+    bandwidth_gb_s: float | None = None  # outranks the GPU's name
+    tp: int | None = None
+    ep: int | None = None
+    pp: int | None = None
+    batch: int | None = None  # that of the measured rate, where there is one
+    context: int | None = None
+    weights: str | None = None  # a data type that outranks the config's
+    kv_cache_dtype: str | None = None
+    acceptance: float | None = None
+    # From a log:
+    weights_gib_per_rank: float | None = None
+    is_moe: bool | None = None
+    speculative: bool | None = None
+    draft_tokens: int | None = None  # proposed for each request and step
+    model_name: str | None = None
+
+    @property
+    def speculates(self) -> bool:
+        return bool(self.speculative or self.draft_tokens or (self.acceptance or 1) > 1)
+
+
+@dataclass(frozen=True)
+class Measured:
+    tokens_per_s_per_request: float  # under speculation, a trace's steps/s times the acceptance length if known
+    source: str  # in words: "the trace", "the log"
+    step_ms: float | None = None  # the mean steady decode step
+    budget_ms: Mapping[str, float] | None = None  # that step by budget row
+
+
+@dataclass(frozen=True, eq=False)
+class Ceiling(Result):
+    parameters: int | None  # the text model, without draft layers; None from a log alone
+    active_parameters: int | None  # for one token, with the output head and without the input embedding
+    bytes_per_step: int  # read by one rank
+    tokens_per_s_per_request: float
+    tokens_per_s: float  # of the whole batch
+    step_ms: float
+    quantised_tokens_per_s_per_request: float | None  # the ceiling with all large matrices at 4 bits
+    gpu: str | None
+    bandwidth_gb_s: float
+    tp: int | None
+    batch: int
+    context: int | None
+    speculative: bool
+    counts_steps: bool  # speculation of unknown yield: the ceiling is in steps/s
+    has_draft_layers: bool | None
+    is_moe: bool | None  # None: the log does not say, and the ceiling holds only if the model is dense
+    parts: pd.DataFrame  # part, row (of the budget), dtype, bytes, share, ms; the largest first
+    assumptions: list[str]
+    measured_tokens_per_s_per_request: float | None
+    measured_source: str | None
+    share_of_ceiling: float | None
+    mismatch: str | None  # evidence that an assumption is wrong, so that the share proves nothing
+    # From the ceiling down to the measured rate, by budget row: row, measured_ms, ceiling_ms, beyond_ms, and
+    # tokens_per_s_per_request once that row's and the earlier rows' beyond_ms are spent. None without a trace.
+    waterfall: pd.DataFrame | None

@@ -1,0 +1,132 @@
+"""Whether the speed is simply what the memory allows."""
+
+from vprof.analysis.ceiling import Ceiling
+from vprof.analysis.findings.finding import Finding
+from vprof.catalog.roles import ROW_LABELS
+from vprof.phrases import byte_size, figure, listed, milliseconds
+
+NEAR_CEILING = 0.65  # of the ceiling's rate
+SLOW_KERNELS = 0.5  # of the bandwidth
+WORTH_NAMING = 0.15  # of the step, or of its bytes
+WORTH_QUANTISING = 1.1  # times the ceiling
+# With more requests than this, arithmetic may limit a GEMM before memory does.
+LARGE_BATCH = 64
+
+_RECORD = "  vprof record -- vllm serve ..."
+
+
+def ceiling_findings(ceiling: Ceiling) -> list[Finding]:
+    return [finding for rule in (ceiling_mismatch, near_ceiling, below_ceiling) if (finding := rule(ceiling))]
+
+
+def ceiling_mismatch(ceiling: Ceiling) -> Finding | None:
+    if not ceiling.mismatch:
+        return None
+    if ceiling.parameters is None:
+        fix = (
+            "Add the model's folder or its config.json to the inputs: the log's size counts weights that no step reads."
+        )
+    else:
+        fix = (
+            "Check that the config is that of the model served, and that --gpu and --tp are right. If the weights "
+            "were quantised, say how, as in --weights nvfp4. Under speculation, pass --acceptance N."
+        )
+        if ceiling.is_moe and ceiling.batch > 1:
+            fix += " Requests that choose the same experts also read less than the ceiling assumes."
+    text = f"An assumption behind the ceiling is wrong. {ceiling.mismatch}"
+    return Finding("ceiling-mismatch", "note", text, fix)
+
+
+def near_ceiling(ceiling: Ceiling) -> Finding | None:
+    if ceiling.mismatch or (ceiling.share_of_ceiling or 0) < NEAR_CEILING:
+        return None
+    verdict = "Memory bandwidth is the limit"
+    fixes = ["Tuning will gain little. What helps is more tokens for each byte read:", *_fewer_bytes(ceiling)]
+    if ceiling.is_moe is None:
+        verdict = "If the model is dense (add its config.json to be sure), memory bandwidth is the limit"
+    if ceiling.batch < LARGE_BATCH:
+        shared = "the weights other than experts" if ceiling.is_moe else "the weights"
+        fixes.append(f"Batching: send more requests at once. They share one read of {shared}, so total tokens/s rises.")
+    if ceiling.batch < LARGE_BATCH and not ceiling.speculative:
+        method = "mtp" if ceiling.has_draft_layers else "ngram"
+        how = "with the model's own draft layer" if ceiling.has_draft_layers else "here from text that repeats"
+        fixes += [
+            f"Speculation: get several tokens from each step, {how}:",
+            f"""  vllm serve ... --speculative-config '{{"method": "{method}", "num_speculative_tokens": 2}}'""",
+        ]
+    reads = f"each step reads {byte_size(ceiling.bytes_per_step)} a GPU at {ceiling.bandwidth_gb_s:,.0f} GB/s"
+    return Finding("near-ceiling", "note", f"{verdict}: {reads}, and {_standing(ceiling)}.", "\n".join(fixes))
+
+
+def below_ceiling(ceiling: Ceiling) -> Finding | None:
+    share, steps = ceiling.share_of_ceiling, ceiling.waterfall
+    if ceiling.mismatch or not share or share >= NEAR_CEILING:
+        return None
+    text = f"Memory bandwidth alone does not explain the speed: {_standing(ceiling)}."
+    if steps is None:
+        fix = [
+            "A trace shows where the rest goes. Record one on every node, then pass the reports with these inputs:",
+            _RECORD,
+        ]
+        if ceiling.context is None:
+            fix.append("If the prompts are long, pass --context TOKENS too: reading the KV cache lowers the ceiling.")
+        # An MoE model's ceiling would be higher, so the dense one bounds nothing.
+        gain = None if ceiling.is_moe is None else 100 * (1 / share - 1)
+        return Finding("below-ceiling", "note", text, "\n".join(fix), gain)
+    if finding := _slow_kernels(ceiling, text):
+        return finding
+    largest = [f"{ROW_LABELS[step.row]} ({milliseconds(step.beyond_ms)})" for step in steps.head(2).itertuples()]
+    text += f" The largest steps down from it are {listed(largest)}."
+    return Finding("below-ceiling", "note", text, "For every step down from the ceiling:\n  vprof ceiling INPUT...")
+
+
+def _slow_kernels(ceiling: Ceiling, opening: str) -> Finding | None:
+    steps = ceiling.waterfall
+    # Drafting and a large batch's arithmetic are real work that the ceiling leaves out.
+    if steps is None or ceiling.speculative or ceiling.batch >= LARGE_BATCH:
+        return None
+    step_ms = steps["measured_ms"].sum()
+    slow = steps[
+        steps["row"].isin(["gemm", "moe"] if ceiling.context is None else ["gemm", "moe", "attention"])
+        & (steps["ceiling_ms"] > 0)
+        & (steps["ceiling_ms"] < SLOW_KERNELS * steps["measured_ms"])
+        & (steps["beyond_ms"] >= WORTH_NAMING * step_ms)
+    ]
+    if slow.empty:
+        return None
+    evidence = [
+        f"{ROW_LABELS[step.row]} kernels take {milliseconds(step.measured_ms)} "
+        f"to read what the memory could deliver in {milliseconds(step.ceiling_ms)}"
+        for step in slow.itertuples()
+    ]
+    fix = (
+        "A fallback kernel that was not written for this GPU and data type does this, as do a low GPU clock and "
+        "matrices too small to fill the GPU. See which kernels ran, then try a newer vLLM or another quantisation:\n"
+        "  vprof kernels INPUT..."
+    )
+    gain = 100 * (step_ms / (step_ms - slow["beyond_ms"].sum()) - 1)
+    return Finding("below-ceiling", "slow", f"{opening} In each step, {listed(evidence)}.", fix, float(gain))
+
+
+def _standing(ceiling: Ceiling) -> str:
+    unit = "steps/s" if ceiling.counts_steps else "tokens/s per request"
+    return (
+        f"the measured {figure(ceiling.measured_tokens_per_s_per_request or 0)} {unit} is "
+        f"{ceiling.share_of_ceiling:.0%} of the ceiling of {figure(ceiling.tokens_per_s_per_request)}"
+    )
+
+
+def _fewer_bytes(ceiling: Ceiling) -> list[str]:
+    quantised, parts = ceiling.quantised_tokens_per_s_per_request, ceiling.parts.set_index("part")
+    ways = []
+    if quantised is None:
+        ways.append("a 4-bit checkpoint (NVFP4, AWQ, GPTQ), if this is not one")
+    elif quantised >= WORTH_QUANTISING * ceiling.tokens_per_s_per_request:
+        wide = parts[(parts["row"] != "attention") & ~parts["dtype"].str.fullmatch(r"\w*(FP4|INT[1-4])")]
+        named = listed(wide.index[wide["share"] >= WORTH_NAMING / 3]) or "remaining weights"
+        ways.append(f"a checkpoint with the {named} in 4 bits (NVFP4, AWQ), for a ceiling of {figure(quantised)}")
+    cache = parts[(parts.index == "KV cache") & (parts["share"] >= WORTH_NAMING)]
+    if not cache.empty:
+        ways.append("--kv-cache-dtype fp8" if "16" in cache["dtype"].iloc[0] else "shorter prompts")
+    ways.append("a model with fewer active parameters" + ("" if ceiling.is_moe else ", such as an MoE one"))
+    return [f"Fewer bytes: {'; or '.join(ways)}."]
