@@ -1,0 +1,1 @@
+"""Where a start's time went, and how it ended."""
