@@ -266,7 +266,7 @@ class WorkerLabels:
     def _end_phase(self, phase: str, *_: Any) -> None:
         self.starting = False
         parallel = self.worker.vllm_config.parallel_config
-        if phase == PHASES[-1] and getattr(parallel, "node_rank_within_dp", 0):
+        if phase == PHASES[-1] and getattr(parallel, "node_rank_within_dp", 0) > 0:
             self.window.tell("headless")
             self.window.tell("ready")
             if self.window.opens_after(0):
