@@ -1,6 +1,14 @@
-"""Figures as a person would say them."""
+"""Figures as a person would say them, and text that is safe to show."""
 
+import re
 from collections.abc import Iterable
+
+# Escape sequences and direction overrides in a kernel name or a log line must not act on the terminal.
+_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    return _CONTROL.sub(lambda match: ascii(match.group())[1:-1], text)
 
 
 def counted(number: float, noun: str, plural: str | None = None) -> str:

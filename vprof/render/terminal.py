@@ -1,26 +1,20 @@
 """Blocks on a terminal."""
 
-import re
 import textwrap
 from collections.abc import Iterable, Iterator
 
 from rich.console import Console
 from rich.text import Text as Styled
 
+from vprof.phrases import printable
 from vprof.render.blocks import Advice, Bars, Block, Code, Heading, Table, Text, gain_words
 
 _WIDEST = 120
 _BAR_WIDTH = 30
 _NARROWEST_TEXT_COLUMN = 24
 _STYLES = {"plain": "", "strong": "bold", "muted": "dim", "warning": "yellow"}
-# Escape sequences and direction overrides in a kernel name or a log line must not act on the terminal.
-_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 Line = tuple[str, str]  # text and style
-
-
-def printable(text: str) -> str:
-    return _CONTROL.sub(lambda match: ascii(match.group())[1:-1], text)
 
 
 def show(blocks: Iterable[Block]) -> None:

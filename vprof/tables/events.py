@@ -1,10 +1,9 @@
 """The events of a trace. Times are nanoseconds on the capture's own clock."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import IntEnum
 
-import numpy as np
+import msgspec
 import pandas as pd
 
 
@@ -22,14 +21,15 @@ _EVENT = {
 }
 
 OPS = {
-    **_EVENT,  # copies are named "Memcpy HtoD", "Memcpy DtoH", "Memcpy DtoD", "Memcpy PtoP"...; sets "Memset"
+    **_EVENT,  # other than kernels: "Memcpy HtoD", "Memcpy DtoH" and the like, "Memset", "Graph 43"
     "kind": "int8",  # an OpKind
     "stream": "int32",
     "correlation": "int64",  # that of the call that launched it, unique only within a process; -1 if unknown
     "grid_x": "int32",  # 0 if unknown, or not a kernel
     "grid_y": "int32",
     "grid_z": "int32",
-    "bytes": "int64",  # of a copy or set, or of a collective where the trace gives it on the kernel; else 0
+    "bytes": "int64",  # of a copy or set; else 0
+    "payload": "int32",  # as a range's, where the trace describes a collective on its kernel
 }
 
 CALLS = {
@@ -44,6 +44,14 @@ RANGES = {
     "payload": "int32",  # an index into `names` of a JSON object, such as NCCL's message size; -1 if none
 }
 
+TABLES = {"ops": OPS, "calls": CALLS, "ranges": RANGES}
+
+# The keys of a payload are NCCL's.
+PAYLOAD_BYTES = "Message size [bytes]"
+PAYLOAD_GROUP = "NCCL communicator ID"
+PAYLOAD_RANK = "Rank"
+PAYLOAD_RANKS = "No. of ranks"
+
 
 @dataclass(frozen=True)
 class Events:
@@ -55,5 +63,10 @@ class Events:
     ranges: pd.DataFrame
 
 
-def empty_frame(columns: Mapping[str, str]) -> pd.DataFrame:
-    return pd.DataFrame({name: np.empty(0, dtype) for name, dtype in columns.items()})
+def payload_fields(payload: str) -> dict[str, int]:
+    """A payload's whole numbers. Programs put what they like in payloads, so anything else is passed over."""
+    try:
+        fields = msgspec.json.decode(payload, type=dict)
+    except (msgspec.DecodeError, RecursionError):
+        return {}
+    return {key: value for key, value in fields.items() if isinstance(value, int)}

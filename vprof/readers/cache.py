@@ -1,0 +1,159 @@
+"""A disposable store of what was worked out from a file, safe to share between processes."""
+
+import fcntl
+import functools
+import hashlib
+import os
+import pickle
+import shutil
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, TypeVar
+
+import platformdirs
+
+from vprof.errors import VprofError
+from vprof.readers.source import HEAD_BYTES, Source
+
+T = TypeVar("T")
+
+_DEFAULT_LIMIT_GB = 20.0
+_COMPLETE = "complete"
+_CODE_THAT_DERIVES = ("analysis", "catalog", "readers", "tables", "pipeline")
+
+
+class DamagedEntry(Exception):
+    """What the cache holds is not what was written, so it must be made again."""
+
+
+@dataclass(frozen=True)
+class Cache:
+    root: Path | None = None  # None: the usual folder of whichever machine runs the code
+
+    @property
+    def folder(self) -> Path:
+        return self.root or Path(os.environ.get("VPROF_CACHE") or platformdirs.user_cache_dir("vprof"))
+
+    @property
+    def limit_bytes(self) -> float:
+        try:
+            return float(os.environ.get("VPROF_CACHE_GB") or _DEFAULT_LIMIT_GB) * 1e9
+        except ValueError:
+            raise VprofError("VPROF_CACHE_GB must be a number of gigabytes.") from None
+
+    def use(self, key: str, build: Callable[[Path], None], read: Callable[[Path], T]) -> T:
+        """Read the entry, building it first if it is missing, partial or damaged."""
+        entry = self._entries / key
+        try:
+            with self._lock(key) as lock:
+                for attempt in (fcntl.LOCK_SH, fcntl.LOCK_EX):
+                    fcntl.flock(lock, attempt)
+                    if (entry / _COMPLETE).exists():
+                        os.utime(entry / _COMPLETE)
+                        with suppress(DamagedEntry):
+                            return read(entry)
+                self.trim()
+                _build(entry, build)
+                return read(entry)
+        except (OSError, DamagedEntry) as error:
+            cause = error.strerror if isinstance(error, OSError) else "it does not keep what is written"
+            raise VprofError(
+                f"cannot use the cache in {self.folder}: {cause}. "
+                "Make room (vprof cache --clear), or set VPROF_CACHE to another folder."
+            ) from None
+
+    def value(self, key: str, compute: Callable[[], T]) -> T:
+        def build(entry: Path) -> None:
+            data = pickle.dumps(compute(), pickle.HIGHEST_PROTOCOL)
+            (entry / f"{zlib.crc32(data)}.pickle").write_bytes(data)
+
+        def read(entry: Path) -> T:
+            for path in entry.glob("*.pickle"):
+                if str(zlib.crc32(data := path.read_bytes())) == path.stem:
+                    return pickle.loads(data)
+            raise DamagedEntry
+
+        return self.use(key, build, read)
+
+    def sizes(self) -> dict[str, int]:
+        """Bytes by entry, least recently used first."""
+        found = []
+        for entry in self._entries.glob("*"):
+            with suppress(FileNotFoundError):  # another process may be evicting it
+                files = {path.name: path.stat() for path in entry.iterdir()}
+                used = files[_COMPLETE].st_mtime_ns if _COMPLETE in files else 0
+                found.append((used, entry.name, sum(stat.st_size for stat in files.values())))
+        return {name: size for _, name, size in sorted(found)}
+
+    def trim(self, limit_bytes: float | None = None) -> int:
+        """Evict entries that nobody is using until the rest fit. Returns the bytes freed."""
+        sizes, freed = self.sizes(), 0
+        excess = sum(sizes.values()) - (self.limit_bytes if limit_bytes is None else limit_bytes)
+        for key, size in sizes.items():
+            if freed >= excess and size:
+                break
+            with self._lock(key) as lock, suppress(BlockingIOError):
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                _remove(self._entries / key)
+                freed += size
+        return freed
+
+    @property
+    def _entries(self) -> Path:
+        return self.folder / "vprof-entries"
+
+    @contextmanager
+    def _lock(self, key: str) -> Iterator[IO[str]]:
+        locks = self.folder / "vprof-locks"
+        for folder in (self._entries, locks):
+            # Private, as nsys's exports hold the recorded environment.
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with (locks / key).open("a+") as lock:
+            yield lock
+
+
+def _build(entry: Path, build: Callable[[Path], None]) -> None:
+    _remove(entry)
+    entry.mkdir()
+    try:
+        build(entry)
+        (entry / _COMPLETE).touch()
+    except BaseException:
+        _remove(entry)
+        raise
+
+
+def _remove(entry: Path) -> None:
+    (entry / _COMPLETE).unlink(missing_ok=True)
+    shutil.rmtree(entry, ignore_errors=True)
+
+
+def file_key(source: Source, *more: object) -> str:
+    """A key that changes when the file does."""
+    try:
+        stat = source.path.stat()
+        with source.path.open("rb") as file:
+            head = file.read(HEAD_BYTES)
+    except OSError as error:
+        raise source.error(f"cannot be read: {error.strerror}.") from None
+    identity = (str(source.path.resolve()), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, more)
+    return hashlib.sha256(ascii(identity).encode() + head).hexdigest()[:32]
+
+
+def derived_key(source: Source, *more: object) -> str:
+    """A key that also changes with the catalog, the code and the libraries whose objects are stored."""
+    return file_key(source, _code_digest(), *more)
+
+
+@functools.cache
+def _code_digest() -> str:
+    import numpy
+    import pandas
+
+    package = Path(__file__).parent.parent
+    files = [*package.glob("*.py"), *(path for name in _CODE_THAT_DERIVES for path in (package / name).rglob("*.py"))]
+    code = b"".join(path.read_bytes() for path in sorted(files))
+    return hashlib.sha256(code + f"{numpy.__version__} {pandas.__version__}".encode()).hexdigest()

@@ -1,0 +1,168 @@
+"""nsys's SQLite export. Tables and columns come and go by version, and people trim them, so the schema is asked."""
+
+import dataclasses
+import re
+import shlex
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from vprof.errors import VprofError
+from vprof.intervals import Array
+from vprof.readers.sqlite import Database, quoted
+from vprof.readers.store import StoreWriter
+from vprof.redact import redact
+from vprof.tables.capture import Capture, Process
+from vprof.tables.events import OpKind
+
+_KERNELS = "CUPTI_ACTIVITY_KIND_KERNEL"
+_GRAPHS = "CUPTI_ACTIVITY_KIND_GRAPH_TRACE"
+_COPIES = "CUPTI_ACTIVITY_KIND_MEMCPY"
+_SETS = "CUPTI_ACTIVITY_KIND_MEMSET"
+_CALLS = "CUPTI_ACTIVITY_KIND_RUNTIME"
+_RANGES = "NVTX_EVENTS"
+_EVENT_TABLES = (_KERNELS, _GRAPHS, _COPIES, _SETS, _CALLS, _RANGES)
+USED_TABLES = (
+    *_EVENT_TABLES,
+    *("StringIds", "TARGET_INFO_.*", "META_DATA_.*", "PROCESSES", "ThreadNames", "DIAGNOSTIC_EVENT"),
+    *("ProcessStreams", "OSRT_API", "OSRT_FILE_ACCESS_.*", "ANALYSIS_DETAILS"),
+)
+
+_ID_BITS = 24  # a global id is ... | pid | tid
+_ID_MASK = (1 << _ID_BITS) - 1
+_MARKS_AND_RANGES = "(34, 59, 60, 70, 71)"  # the other event types name domains, threads and categories
+_COPY_KINDS = {1: "HtoD", 2: "DtoH", 3: "HtoA", 4: "AtoH", 8: "DtoD", 9: "HtoH", 10: "PtoP", 11: "HtoD", 12: "DtoH", 13: "DtoD"}
+_CALL_VERSION = re.compile(r"(_ptsz|_ptds|_v\d+)+$")
+_LOST_EVENTS = re.compile(r"dropped|buffer overflow", re.IGNORECASE)
+_OP = {"start_ns": "start", "end_ns": "end", "owner": "globalPid", "device": "deviceId", "stream": "streamId", "correlation": "correlationId"}
+_HOST_EVENT = {"start_ns": "start", "end_ns": "end", "owner": "globalTid"}
+
+
+def is_nsys_export(database: Database) -> bool:
+    return any(table in database.tables for table in (*_EVENT_TABLES, "StringIds"))
+
+
+def read_nsys_sqlite(database: Database, label: str, store: StoreWriter) -> Capture:
+    # nsys writes META_DATA_EXPORT last. Exports from before it existed, and trimmed ones, lack these others too.
+    if "ANALYSIS_FILE" in database.tables and not {"META_DATA_EXPORT", "EXPORT_META_DATA"} & set(database.tables):
+        raise VprofError(f"{label}: this export did not finish, so events are missing. Export the report again.")
+    _EventReader(database, label, store).read()
+    settings = database.select("META_DATA_CAPTURE", "name", "value")
+    origin = next((utc for (utc,) in database.select("TARGET_INFO_SESSION_START_TIME", "utcEpochNs")), None)
+    diagnostics = (str(text) for (text,) in database.select("DIAGNOSTIC_EVENT", "text"))
+    return Capture(
+        "nsys",
+        host=str(dict(database.select("TARGET_INFO_SYSTEM_ENV", "name", "value")).get("Hostname") or ""),
+        utc_origin_ns=origin if isinstance(origin, int) else None,
+        command=redact(shlex.join(str(value) for name, value in settings if _is_command(str(name)))),
+        stacks=database.columns("CUDA_CALLCHAINS") != [],
+        simulated=("SIMULATED", "true") in settings,
+        warnings=tuple(dict.fromkeys(redact(text) for text in diagnostics if _LOST_EVENTS.search(text)))[:3],
+        processes=_named(database, store.processes()),
+    )
+
+
+def _is_command(setting: str) -> bool:
+    return setting == "PROCESS_0:COMMAND" or setting.startswith("PROCESS_0:ARGUMENT_")
+
+
+def _named(database: Database, processes: list[Process]) -> tuple[Process, ...]:
+    gpus = dict(database.select("TARGET_INFO_GPU", "id", "name") or database.select("TARGET_INFO_GPU", "deviceId", "name"))
+    # A process numbers only the GPUs that it can see.
+    physical = {(pid, cuda): gpu for gpu, cuda, pid in database.select("TARGET_INFO_CUDA_DEVICE", "gpuId", "cudaId", "pid")}
+    names = dict(database.select("PROCESSES", "pid", "name"))
+    named = []
+    for process in processes:
+        gpu = gpus.get(physical.get((process.pid, process.device), process.device))
+        named.append(dataclasses.replace(process, gpu=str(gpu) if gpu else None, name=str(names.get(process.pid) or "")))
+    return tuple(named)
+
+
+class _EventReader:
+    def __init__(self, database: Database, label: str, store: StoreWriter) -> None:
+        self._database, self._label, self._store = database, label, store
+        self._strings: dict[int, str] = {}
+
+    def read(self) -> None:
+        kernel_name = next((name for name in ("demangledName", "shortName") if name in self._database.columns(_KERNELS)), "demangledName")
+        grid = {"grid_x": "gridX", "grid_y": "gridY", "grid_z": "gridZ"}
+        self._ops(_KERNELS, OpKind.KERNEL, {"name": kernel_name, **grid}, self._string)
+        self._ops(_GRAPHS, OpKind.GRAPH, {"name": "graphId"}, "Graph {}".format)
+        self._ops(_COPIES, OpKind.COPY, {"name": "copyKind", "bytes": "bytes"}, lambda kind: f"Memcpy {_COPY_KINDS.get(kind, '')}".strip())
+        self._ops(_SETS, OpKind.SET, {"name": "", "bytes": "bytes"}, lambda _: "Memset")
+        for piece in self._pieces(_CALLS, {**_HOST_EVENT, "name": "nameId", "correlation": "correlationId"}):
+            piece["name"] = self._codes(piece["name"], lambda key: _CALL_VERSION.sub("", self._string(key)[:200]))
+            self._append_host_events("calls", piece)
+        self._ranges()
+
+    def _ops(self, table: str, kind: OpKind, more: Mapping[str, str], name_of: Callable[[int], str]) -> None:
+        for piece in self._pieces(table, {**_OP, **more}):
+            piece["name"] = self._codes(piece["name"], name_of)
+            pid = piece["owner"] >> _ID_BITS & _ID_MASK
+            self._store.append("ops", pid, piece["device"].clip(0, 4095), {**piece, "kind": kind})
+
+    def _ranges(self) -> None:
+        present = self._database.columns(_RANGES)
+        numbers = {**_HOST_EVENT, "name": "textId", "payload": "jsonTextId"}
+        where = f"eventType IN {_MARKS_AND_RANGES}" if "eventType" in present else "1"
+        for piece in self._pieces(_RANGES, numbers, {"text": "text", "json": "jsonText"}, where):
+            # A mark has no end, and times before the capture's start are negative.
+            piece["end_ns"] = np.where(piece["end_ns"] == -1, piece["start_ns"], piece["end_ns"])
+            name = self._text_codes(piece["text"], piece["name"])
+            piece["name"] = name if name.min() >= 0 else np.where(name < 0, self._store.codes([""]), name)
+            piece["payload"] = self._text_codes(piece["json"], piece["payload"])
+            self._append_host_events("ranges", piece)
+
+    def _append_host_events(self, table: str, piece: dict[str, Any]) -> None:
+        thread = piece["owner"] & _ID_MASK
+        self._store.append(table, piece["owner"] >> _ID_BITS & _ID_MASK, None, {**piece, "thread": thread})
+
+    def _pieces(
+        self, table: str, numbers: Mapping[str, str], texts: Mapping[str, str] | None = None, where: str = "1"
+    ) -> Iterator[dict[str, Any]]:
+        present = self._database.columns(table)
+        if not present:
+            return
+        if missing := [name for name in ("start", "end") if name not in present]:
+            raise VprofError(f"{self._label}: the table {table} has no '{missing[0]}' column. Export the report again.")
+        wanted = {name: f"CAST({quoted(column)} AS INTEGER)" for name, column in numbers.items() if column in present}
+        # As bytes, since a program may put anything in a name.
+        wanted |= {name: f"IFNULL(CAST({column} AS BLOB), x'')" for name, column in (texts or {}).items() if column in present}
+        for piece in self._database.pieces(table, wanted, f"{where} AND start IS NOT NULL"):
+            columns: dict[str, Any] = {name: piece[name] if name in wanted else None for name in texts or {}}
+            for name in numbers:
+                unknown = -1 if name in ("name", "payload", "correlation", "end_ns") else 0
+                columns[name] = _integers(piece[name], unknown) if name in wanted else np.full(len(piece), unknown)
+            yield columns
+
+    def _codes(self, keys: Array, name_of: Callable[[int], str]) -> Array:
+        positions, distinct = pd.factorize(keys)
+        return self._store.codes(map(name_of, distinct.tolist()))[positions]
+
+    def _text_codes(self, inline: pa.ChunkedArray | None, registered: Array) -> Array:
+        """Codes for text that is either in the row or registered in StringIds; -1 where it is neither."""
+        codes = np.full(len(registered), -1, np.int32)
+        codes[registered >= 0] = self._codes(registered[registered >= 0], self._string)
+        if inline is not None:
+            encoded = inline.combine_chunks().dictionary_encode()
+            texts = [data.decode(errors="replace") for data in encoded.dictionary.to_pylist()]
+            found = np.where([bool(text) for text in texts], self._store.codes(texts), -1)[encoded.indices.to_numpy()]
+            codes = np.where(found >= 0, found, codes)
+        return codes
+
+    def _string(self, key: int) -> str:
+        # One at a time: the table also holds the recorded environment, which must go no further.
+        if key not in self._strings:
+            rows = self._database.rows("SELECT value FROM StringIds WHERE id = ?", key) if self._has_strings() else []
+            self._strings[key] = str(rows[0][0]) if rows else "(no name)"
+        return self._strings[key]
+
+    def _has_strings(self) -> bool:
+        return "StringIds" in self._database.tables
+
+
+def _integers(column: pa.ChunkedArray, unknown: int) -> Array:
+    return (column.fill_null(unknown) if column.null_count else column).to_numpy()

@@ -1,0 +1,160 @@
+"""PyTorch's profiler traces, in Chrome's JSON format."""
+
+import dataclasses
+import json
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+import numpy as np
+import pandas as pd
+
+from vprof.intervals import Array
+from vprof.readers.source import Source
+from vprof.readers.store import NO_DEVICE, StoreWriter
+from vprof.tables.capture import Capture
+from vprof.tables.events import PAYLOAD_BYTES, PAYLOAD_GROUP, OpKind
+
+LIMIT_BYTES = 4 << 30
+_BATCH = 100_000
+_LARGEST_MICROSECONDS = 4e15  # the year 2096, which still fits 64 bits as nanoseconds
+_OP_KINDS = {"kernel": OpKind.KERNEL, "gpu_memcpy": OpKind.COPY, "memcpy": OpKind.COPY, "gpu_memset": OpKind.SET, "memset": OpKind.SET}
+_TABLE_OF = {
+    **dict.fromkeys(_OP_KINDS, "ops"),
+    **dict.fromkeys(("cuda_runtime", "cuda_driver", "runtime"), "calls"),
+    **dict.fromkeys(("user_annotation", "cpu_op", "operator"), "ranges"),
+}
+_ELEMENT_BYTES = {"BFloat16": 2, "Half": 2, "Float": 4, "Double": 8, "Int": 4, "Long": 8, "Byte": 1, "Char": 1, "Float8_e4m3fn": 1}
+_TOP_LEVEL_KEY = re.compile(r'"(traceEvents|deviceProperties)"\s*:')
+
+
+class _Event(msgspec.Struct, gc=False):
+    ph: str = ""
+    cat: str = ""
+    name: str = ""
+    pid: int | str = 0
+    tid: int | str = 0
+    ts: float = 0.0
+    dur: float = 0.0
+    args: msgspec.Raw = msgspec.Raw(b"{}")
+
+
+class _Arguments(msgspec.Struct, gc=False):
+    correlation: int = -1
+    device: int = 0
+    stream: int = 0
+    grid: tuple[int, int, int] = (0, 0, 0)
+    bytes: int = 0
+    elements_in: int | None = msgspec.field(name="In msg nelems", default=None)
+    elements_out: int | None = msgspec.field(name="Out msg nelems", default=None)
+    dtype: str = ""
+    group: str = msgspec.field(name="Process Group Name", default="")
+
+
+class _Named(msgspec.Struct):
+    id: int = 0
+    name: str = ""
+
+
+class _Distributed(msgspec.Struct):
+    rank: int | None = None
+    world_size: int | None = None
+
+
+class _Trace(msgspec.Struct, rename="camel"):
+    trace_events: list[_Event]
+    device_properties: list[_Named] = []
+    distributed_info: _Distributed = msgspec.field(default_factory=_Distributed)
+    base_time_nanoseconds: int = 0
+    with_stack: int = msgspec.field(name="with_stack", default=0)
+    host_name: str = msgspec.field(name="host_name", default="")
+
+
+def looks_like_torch_trace(head: str) -> bool:
+    return head.lstrip().startswith("{") and _TOP_LEVEL_KEY.search(head) is not None
+
+
+def read_torch_trace(source: Source, store: StoreWriter) -> Capture:
+    data = source.read_bytes(LIMIT_BYTES, "a PyTorch trace")
+    try:
+        trace = msgspec.json.decode(memoryview(data)[data.index(b"{") :], type=_Trace, strict=False)
+        return _read(trace, source, store)
+    except (msgspec.DecodeError, RecursionError, UnicodeDecodeError, OverflowError) as error:
+        raise source.error(f"the PyTorch trace is cut short or damaged ({error}). Copy or record it again.") from None
+
+
+def _read(trace: _Trace, source: Source, store: StoreWriter) -> Capture:
+    tables: dict[str | None, list[_Event]] = {"ops": [], "calls": [], "ranges": [], None: []}
+    table_of = {category: _TABLE_OF.get(category.lower()) for category in {event.cat for event in trace.trace_events}}
+    for event in trace.trace_events:
+        tables[table_of[event.cat] if event.ph == "X" else None].append(event)
+    if not (tables["ops"] or tables["calls"] or tables["ranges"] or trace.device_properties or "Trace" in table_of):
+        raise source.error("is a Chrome trace, but not one from PyTorch's profiler: it has no kernels or operators.")
+
+    # Kernels carry their GPU's number in place of a pid; one trace is one process.
+    pid = next((event.pid for event in (*tables["calls"][:1], *tables["ranges"][:1]) if isinstance(event.pid, int)), 0)
+    origin_us = int(min((event.ts for name in ("ops", "calls", "ranges") for event in tables[name]), default=0))
+    for table in ("ops", "calls", "ranges"):
+        for low in range(0, len(tables[table]), _BATCH):
+            _append(table, tables[table][low : low + _BATCH], pid % (1 << 32), origin_us, store)
+
+    gpus = {device.id: device.name for device in trace.device_properties}
+    titles = (event for event in tables[None] if event.name == "process_name" and event.pid == pid)
+    name = next((msgspec.json.decode(event.args, type=_Named).name for event in titles), "")
+    processes = (
+        dataclasses.replace(
+            process,
+            gpu=(gpus.get(process.device) or next(iter(gpus.values()), "") or None) if process.device != NO_DEVICE else None,
+            name=name,
+            claimed_rank=trace.distributed_info.rank,
+            claimed_world=trace.distributed_info.world_size,
+        )
+        for process in store.processes()
+    )
+    return Capture(
+        "torch",
+        host=trace.host_name,
+        utc_origin_ns=int(np.int64(trace.base_time_nanoseconds + origin_us * 1000)),
+        stacks=bool(trace.with_stack) or "python_function" in table_of,
+        processes=tuple(processes),
+    )
+
+
+def _append(table: str, events: Sequence[_Event], pid: int, origin_us: int, store: StoreWriter) -> None:
+    start_ns = _nanoseconds(np.array([event.ts for event in events]) - origin_us)
+    columns: dict[str, Any] = {"start_ns": start_ns, "end_ns": start_ns + _nanoseconds(np.array([event.dur for event in events]))}
+    names = [event.name for event in events]
+    device = None
+    if table != "ranges":
+        arguments = msgspec.json.decode(b"[%b]" % b",".join([event.args for event in events]), type=list[_Arguments], strict=False)
+        columns["correlation"] = np.array([item.correlation for item in arguments], np.int64)
+    if table == "ops":
+        kinds = [_OP_KINDS[event.cat.lower()] for event in events]
+        names = [name if kind == OpKind.KERNEL else name.partition(" (")[0] for name, kind in zip(names, kinds, strict=True)]
+        numbers = np.array([(item.device, item.stream, item.bytes, *item.grid) for item in arguments], np.int64).T
+        device = numbers[0].clip(0, 4095)
+        columns |= dict(zip(("stream", "bytes", "grid_x", "grid_y", "grid_z"), numbers[1:], strict=True))
+        columns |= {"kind": np.array(kinds), "payload": _payloads(arguments, store)}
+    else:
+        columns["thread"] = np.array([event.tid if isinstance(event.tid, int) else 0 for event in events], np.int64)
+    positions, distinct = pd.factorize(np.array(names, object))
+    store.append(table, np.full(len(events), pid), device, {**columns, "name": store.codes(distinct)[positions]})
+
+
+def _nanoseconds(microseconds: Array) -> Array:
+    if np.abs(microseconds).max() > _LARGEST_MICROSECONDS:
+        raise OverflowError("a time is out of range")
+    return np.rint(microseconds * 1000).astype(np.int64)
+
+
+def _payloads(arguments: Sequence[_Arguments], store: StoreWriter) -> Array:
+    codes = np.full(len(arguments), -1)
+    for row, item in enumerate(arguments):
+        if item.elements_in is not None and item.dtype in _ELEMENT_BYTES:
+            # NCCL gives one rank's share of an all-gather or a reduce-scatter: the smaller side.
+            fields = {PAYLOAD_BYTES: min(item.elements_in, item.elements_out or item.elements_in) * _ELEMENT_BYTES[item.dtype]}
+            if item.group.isdecimal():
+                fields[PAYLOAD_GROUP] = int(item.group[:18])
+            codes[row] = store.codes([json.dumps(fields)])[0]
+    return codes
