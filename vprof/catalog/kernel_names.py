@@ -3,21 +3,24 @@
 import re
 from functools import lru_cache
 
+from vprof.catalog.kernel_patterns import GROUPED_GEMM
+
 _LONGEST_NAME = 8192
+_SHORTEST_CUT_WORD = 10
 _ANONYMOUS = re.compile(r"\(anonymous namespace\)::|<unnamed>::")
 _FUNCTION = re.compile(r"[^<(]*")
 _MANGLED = re.compile(r"_ZN?L?(?=\d)")
-_LENGTH = re.compile(r"L?(\d{1,4})")
+# Digits also stand in literals (Li128E), back references (S1_, T0_) and types (DF16b), which are passed over.
+_LENGTH = re.compile(r"L[a-z]n?\d{1,20}E|[ST][\dA-Z]{0,3}_|DF\d\d|L?(\d{1,4})")
 
 # Launchers that run whatever their template arguments name.
 _LAUNCHER = re.compile(r"cutlass::(device_kernel|Kernel\d?)$|kentry$|elementwise_kernel|native::reduce_kernel$")
-_IDENTIFIER = re.compile(r"[A-Za-z_]\w*")
+_IDENTIFIER = re.compile(r"\b[A-Za-z_]\w*(?:\.\.\.)?")
 _WRAPPING = re.compile(
     r"void|at|native|cutlass|gemm|kernel|flash|vllm|c10|std|ck_tile|int|long|unsigned|float|double|bool|const"
     r"|Half|BFloat16|T\d+|binary_internal|templates|cuda|detail|enable_sm\w+|gpu_\w*kernel\w*|func_wrapper_t"
     r"|ReduceOp|[AB]UnaryFunctor|BinaryFunctor"
 )
-_VARIANT = re.compile(r"GroupProblemShape|GemmType\)[1235]")
 
 
 def split_name(name: str) -> tuple[str, str]:
@@ -43,18 +46,14 @@ def short_name(name: str) -> str:
     function, rest = split_name(name)
     if function.startswith(("Memcpy", "Memset")) or not function:
         return name.strip()
-    function = function.removeprefix("at::native::").removeprefix("kernel_cutlass_kernel_")
-    cut = "..." if rest.endswith("...") else ""
-    if not is_launcher(function):
-        return function + ("<grouped>" if _VARIANT.search(rest) else "")
-    arguments = _IDENTIFIER.finditer(rest) if rest.startswith("<") else iter(())
-    work = next((word for word in arguments if not _WRAPPING.fullmatch(word[0])), None)
-    if work is None or (work.start() <= 1 and work.end() < len(rest) - 3 and rest[work.end()] == "*"):
-        return function
-    label = work[0] + (cut if work.end() >= len(rest) - 3 else "")
-    if "::" in function and not function.startswith("at"):
-        return label + ("<grouped>" if _VARIANT.search(rest) else "")
-    return f"{function}<{label}>"
+    variant = "<grouped>" if re.search(GROUPED_GEMM, rest) else ""
+    short = function.removeprefix("at::native::").removeprefix("kernel_cutlass_kernel_")
+    if not is_launcher(function) or not rest.startswith("<"):
+        return short + variant
+    work = next((word for word in _IDENTIFIER.findall(rest) if not _WRAPPING.fullmatch(word.rstrip("."))), None)
+    if work is None or (work.endswith("...") and len(work) < _SHORTEST_CUT_WORD):
+        return short
+    return f"{short}<{work}>" if function.startswith(("at::", "elementwise")) else work + variant
 
 
 def _split_mangled(text: str, position: int) -> tuple[str, str]:
@@ -63,15 +62,12 @@ def _split_mangled(text: str, position: int) -> tuple[str, str]:
     arguments: list[str] = []
     words = function
     while found := _LENGTH.search(text, position):
-        if found.start() > position:
+        if found.start() > position or found[1] is None:
             words = arguments
         position = found.end()
-        # Digits also stand in literals (Li128E) and back references (S1_).
-        is_literal = text[found.start() - 2 : found.start() - 1] == "L" and words is arguments
-        if is_literal or text[found.start() - 1] in "ST" and words is arguments or text[position : position + 1] == "":
-            continue
-        word = text[position : position + int(found[1])]
-        position += len(word)
-        if not word.startswith("_GLOBAL__N"):
-            words.append(word)
+        if found[1]:
+            word = text[position : position + int(found[1])]
+            position += len(word)
+            if not word.startswith("_GLOBAL__N"):
+                words.append(word)
     return "::".join(function), f"<{', '.join(arguments)}" if arguments else ""

@@ -42,6 +42,7 @@ COMM_HELPERS = (
     r"|local_device_load|deep_?ep::(\w+::)?barrier|nvshmemi_(init|proxy)"
 )
 FUSED_WITH_NORM = r"norm|fusion|mhc"
+PLAIN_FUSION = r"AllReduceFusionPattern\)0"  # the template argument with which FlashInfer fuses nothing
 
 # The template arguments that make a general GEMM the experts' grouped one. DeepGEMM's types 0 and 4 are dense.
 GROUPED_GEMM = r"GroupProblemShape|GemmType\)[1235]\b|GemmType::[MK]?Grouped|GroupedWithOffset|MoeFCGemm|GemmGrouped"
@@ -56,56 +57,68 @@ COMPUTE: tuple[tuple[str, Role, str], ...] = (
     (r"^triton_(poi|red|per)_.*(argmax|softmax|exponential)", "sampling", ""),
     (r"^triton_(poi|red|per)_.*quant", "norm_act", "quant"),
     (r"^triton_(poi|red|per|for|spl|unk)_|^triton_+\d*$", "norm_act", "elementwise"),
+    # The launcher's other arguments are full of misleading words.
+    (r"^cutlass::\w+<(cutlass::)?gemm\b", "gemm", ""),
+    (r"^cudnn_generated.*sdpa", "attention", "core"),
     # Training and convolution have no row of their own.
-    (r"fprop|dgrad|wgrad|cudnn::|scudnn|winograd|convolve|conv[23]d|conv_depthwise|implicit_gemm", "other", ""),
-    (r"multi_tensor_apply|nll_loss|SoftMaxBackward|softmax_warp_backward|(max|avg|average)_?pool", "other", ""),
+    (r"fprop|dgrad|wgrad|cudnn::|_s\d{0,5}cudnn|winograd|convolve|conv[23]d|conv_depthwise|_g?cgemm", "other", ""),
+    (r"multi_tensor_apply|nll_loss|softmax\w{0,6}backward|(max|avg|average)_?pool", "other", ""),
     # PyTorch's own kernels. In a server, sorts, scans, softmax and random numbers are the sampler's.
-    (r"ArgMaxOps|cunn_SoftMax|DeviceRadixSort|DeviceSegmented\w*Sort|sort_postprocess", "sampling", ""),
-    (r"fill_index_and_segment|scan_innermost_dim|exponential_kernel|mbtopk::|distribution_element", "sampling", ""),
+    (r"ArgMaxOps|cunn_SoftMax|DeviceRadixSort|radix_sort::|DeviceSegmented\w{0,9}Sort|sort_postpro", "sampling", ""),
+    (r"fill_index_and_se|scan_innermost_dim|mbtopk::|native::distribution", "sampling", ""),
     (r"^at::native::.*(layer_?norm|batch_norm|RowwiseMoments|GammaBeta)", "norm_act", "norm"),
     (r"^at::native::.*(silu|gelu|sigmoid)", "norm_act", "activation"),
     (r"^at::(native|cuda)::|^at_cuda_detail::|^elementwise_kernel|^(cub|rocprim)::", "norm_act", "elementwise"),
     # MoE
     (r"moe_?sum|finalizeMoe|moe::dev::finalize|^finalizeKernel|_finalize_matmul|_reduce_grouped", "moe", "combine"),
     (r"ep_gather|unpermute|post_reorder|apply_shuffle_mul_sum|moe_(fused_mul_sum|reduce|combine)", "moe", "combine"),
-    (r"^b12xmoe.*kernelW\dA\d+To|^.*moe.*TopKSum", "moe", "combine"),
+    (r"topk_?sum|^b12xmoe.*kernelW\dA\d+To", "moe", "combine"),
     (r"doActivation|doGatedActivation|moe::dev::activation|silu_and_mul_(masked_)?post_quant", "moe", "activation"),
-    (r"silu_mul_fp8_quant_deep_gemm|experts?_quant|quant\w{0,20}_experts?", "moe", "activation"),
+    (r"silu_mul_fp8_quant_deep_gemm|experts?_quant|quant\w{0,20}_experts?|^b12xmoe.*Activ", "moe", "activation"),
     (r"topk_?Gating|grouped_topk|topk_with_k2|group_idx_and_topk|topk_(softmax|sigmoid)", "moe", "routing"),
-    (r"moe_?align|moe_?sort|moeSoftmax|moeTopK|moe_fused_gate|moe_?permute|noaux_?tc", "moe", "routing"),
+    (r"moe_?align|moe_?sort|moeSoftmax|moeTopK|moe_fused_gate|moe_?permute|noaux_?tc|moe_inputs", "moe", "routing"),
     (r"moe::dev::routing|^routing[A-Z]|_routing_|bitmatrix|^_topk_forward|topk_routes|pack_topk_ids", "moe", "routing"),
     (r"count_and_sort_expert|count_expert|ExpertPrefixSum|ExpertMaps|expert_?(offsets|FirstToken)", "moe", "routing"),
     (r"expandInputRows|ep_scatter|pre_reorder|shuffleInputRows|compute_(problem_sizes|arg_sorts)", "moe", "routing"),
     (r"computeStridesTma|get_group_gemm_starts|get_ggemm_starts|compute_(seg_indptr|src2dst)", "moe", "routing"),
+    (r"recv_topk|topk_to_local|append_shared_expert|eplb", "moe", "routing"),
     (r"router_gemm", "gemm", ""),
     (r"fused_?moe|moefused|marlin_moe|moe_wna16|moe_?gemm|mega_?moe|fmoe|batched_triton_kernel", "moe", "experts"),
-    (r"^bmm_(Bfloat16|E4m3|E2m1|Mx|Fp16)|matmul_ogs|grouped_?(matmul|gemm)|group_gemm", "moe", "experts"),
+    (r"^bmm_(Bfloat16|E4m3|E2m1|Mx|Fp16)|matmul_ogs|group(ed)?_?(matmul|gemm(?!a))|^b12xmoe", "moe", "experts"),
     # Writes to the KV cache, whose names borrow attention's words.
-    (r"reshape_and_cache|concat_and_cache|and_cache_kernel|copy_kv|store_\w{0,12}kv|kv_buffer", "norm_act", "kv_write"),
-    (r"QuantInsert|rope_insert|AppendPagedKV", "norm_act", "kv_write"),
+    (r"reshape_(and_)?cache|and_cache_(mla|kernel)|copy_kv|store_\w{0,12}kv|kv_buffer", "norm_act", "kv_write"),
+    (r"quant_?(insert|store)|rope_(plain_)?insert|and_insert_k|AppendPagedKV", "norm_act", "kv_write"),
     # Attention, with linear attention, state spaces, and the indexer of sparse attention.
-    (r"FwdCombine|splitkv_combine|mla_combine|merge_?(attn_)?states?|reduce_segments|_stage2", "attention", "helper"),
-    (r"prepare_varlen|mla_metadata|attention\w{0,8}_reduce|fmha\w{0,8}Reduc|mla\w{0,20}(merge|reduc)", "attention", "helper"),
-    (r"mqa_logits|indexer|persistent_topk|top_?k_?per_?row|topk_indices|sparse_?attn_?compress", "attention", "helper"),
-    (r"ConcatMLA|concat_mla|gather_\w{0,24}cache|GatherKCache|save_partial_states|kv_indices", "attention", "helper"),
-    (r"page_indices|slot_mapping|block_tables?|kv_slots|global_slots|decode_valid_mask|_swa_", "attention", "helper"),
+    (r"FwdCombine|splitkv_combine|mla_combine|merge_?(attn_)?states?|reduce_segments", "attention", "helper"),
+    (r"kernel_stage2|(attention|attn|fmha|mla)\w{0,24}(merge|reduc|dequant|prepare)", "attention", "helper"),
+    (r"merge_\w{0,8}(attn|mla)|prepare_varlen|(mla|prefill|chunk|seq|topk)_metadata", "attention", "helper"),
+    (r"mqa_(logits|paged)|indexer|index_(block_)?score|kpool|compress\w{0,24}attn", "attention", "helper"),
+    (r"(persistent|sparse|global|decode|prefill)_topk|top_?k_?per_?row|topk_(ind|lens)", "attention", "helper"),
+    (r"ConcatMLA|concat_mla|gather_\w{0,24}cache|GatherKCache|gather_k_|save_partial_states", "attention", "helper"),
+    (r"page_indices|kv_ind|slot_mapping|block_table|(kv|global|gather)_slots|valid_mask|_swa_", "attention", "helper"),
     (r"causal_conv1d|gdn_gating|post_conv|l2norm_fwd|chunk_(local_)?cumsum|scaled_dot_kkt", "attention", "helper"),
-    (r"solve_tril|merge_16x16|recompute_w_u|chunk_fwd_kernel_o|chunk_state|state_passing|bmm_chunk", "attention", "helper"),
-    (r"^vllmmodelsdeepseek_v4nvidiaops|attention_chunk|attention_state", "attention", "helper"),
-    (r"flash_fwd|FlashAttn|fmha|Batch(Prefill|Decode|MLA)|Single(Prefill|Decode)|sparse_mla", "attention", "core"),
-    (r"^_fwd_(grouped_)?kernel(_stage1|_alibi)?$|kernel_mha|^xqa|mla_(decode|prefill)|aiter::(pa|mla)_", "attention", "core"),
-    (r"delta_rule|selective_scan|chunk_scan_fwd|fused_recurrent|gdn_(decode|prefill)|scores_with_sink", "attention", "core"),
-    (r"attention(?!ops)|attn|sdpa", "attention", "core"),
+    (r"solve_tril|merge_16x16|recompute_w_u|chunk_(gla_)?fwd_kernel_o|chunk_kda|kda_gate", "attention", "helper"),
+    (r"chunk_state|state_passing|bmm_chunk|process_mamba|attention_(chunk|state)", "attention", "helper"),
+    (r"^vllmmodelsdeepseek_v4nvidiaops", "attention", "helper"),
+    (r"flash_fwd|FlashAttn|fmha|Batch(Prefill|Decode|MLA)|Single(Prefill|Decode)|kernel_mha|^xqa", "attention", "core"),
+    (r"^_fwd_(grouped_)?kernel(_stage1|_alibi)?$|decode_stage1|aiter::(pa|mla)_", "attention", "core"),
+    (r"mla_(decode|prefill|sparse)|sparse_(mla|paged)|gqa_sparse|scores_with_sink", "attention", "core"),
+    (r"delta_rule|selective_scan|chunk_scan_fwd|fused_recurrent|gdn_(decode|prefill)", "attention", "core"),
+    (r"attention(?!ops)|attn(?!_res)|sdpa", "attention", "core"),
+    (r"attentionops|flash_bwd", "attention", "helper"),
     # Dense GEMM
-    (r"gemm|gemv|nvjet|matmul|splitKreduce|split_k_reduce|marlin|machete|^Cijk_|wvSplitK|LLMM1", "gemm", ""),
-    (r"scaled_mm|einsum|cutlass_\d+_(wmma_)?(tensorop|simt)|cublas|^dot_kernel|lora_(shrink|expand)", "gemm", ""),
-    # Sampling, with the drafter's verification.
+    (r"transpose_(and_pack_)?fp32", "norm_act", "quant"),
+    (r"gemm(?!a)|gemv|nvjet|matmul|split_?k_?reduce|marlin|machete|^Cijk_|wvSplitK|LLMM1|(^|_)bmm_", "gemm", ""),
+    (r"scaled_mm|einsum|cutlass_\d+_(wmma_)?(tensorop|simt)|cublas|^dot_kernel|^reduce_1Block", "gemm", ""),
+    (r"lora_(shrink|expand)|fp[48]_linear|w4a16_skinny", "gemm", ""),
+    # Sampling, with the verification of drafts.
     (r"sampl|top_?k|top_?p(?![a-z])|gumbel|argmax|softmax|temperature|penalt|min_p|logprob|logit", "sampling", ""),
-    (r"rejection|bitmask|post_update|eagle|bad_words|bincount|^_ranks_kernel", "sampling", ""),
+    (r"rejection|bitmask|post_update|eagle|draft|ngram_(scan|finalize)|bad_words|bincount", "sampling", ""),
+    (r"^_(ranks|bias|thinking_budget)_kernel", "sampling", ""),
     # The rest of a layer.
-    (r"norm|^_?m?hc_", "norm_act", "norm"),
+    (r"norm|^_?[mi]?hc_", "norm_act", "norm"),
     (r"rotary|rope(?!r)", "norm_act", "rotary"),
     (r"act_and_mul|silu|gelu|swiglu|relu|activation|sigmoid", "norm_act", "activation"),
-    (r"quant|cvt_fp16_to_fp4|scale_interleave|absmax|max_reduction|transpose_(and_pack_)?fp32", "norm_act", "quant"),
+    (r"quant|cvt_fp16_to_fp4|downcast_to_mx|scale_interleave|absmax|max_reduction", "norm_act", "quant"),
     (r"elementwise|embedding|^_prepare_|apply_write|zero_kv", "norm_act", "elementwise"),
 )

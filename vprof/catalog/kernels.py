@@ -39,7 +39,7 @@ def _communication(subject: str, rest: str) -> KernelClass | None:
         operation=next((operation for pattern, operation in patterns.OPERATIONS if _has(pattern, subject)), "unknown"),
         backend=backend,
         is_call=not _has(patterns.COMM_HELPERS, subject),
-        fused=_has(patterns.FUSED_WITH_NORM, subject),
+        fused=_has(patterns.FUSED_WITH_NORM, subject) and not _has(patterns.PLAIN_FUSION, rest),
     )
 
 

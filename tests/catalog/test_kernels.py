@@ -1,0 +1,136 @@
+import re
+
+import pytest
+
+from vprof.catalog import kernel_patterns
+from vprof.catalog.kernels import KernelClass, classify, short_name
+from vprof.catalog.roles import ROLES, ROW_LABELS
+
+CUTLASS = "void cutlass::device_kernel<cutlass::gemm::kernel::GemmUniversal<{}, Epilogue<Sm90RowBroadcast>>>(Params)"
+MANGLED_CUTLASS = "_ZN7cutlass13device_kernelINS_4gemm6kernel13GemmUniversalI{}EEEEvNT_6ParamsE"
+
+COMPUTE = [
+    ("void flash::flash_fwd_splitkv_kernel<Traits<64>>(Params)", "attention", "core"),
+    ("void flash::flash_fwd_splitkv_combine_kernel<Traits<64>>(Params)", "attention", "helper"),
+    ("void cutlass::device_kernel<flash::FlashAttnFwdSm90<cutlass::gemm::Shape>>(Params)", "attention", "core"),
+    ("cudnn_generated_fort_native_sdpa_sm90_flash_fprop_wgmma", "attention", "core"),
+    ("_sparse_attn_decode_partial_kernel", "attention", "core"),
+    ("_sparse_attn_decode_reduce_kernel", "attention", "helper"),
+    ("_selective_scan_update_kernel", "attention", "core"),
+    ("_bmm_chunk_fwd_kernel", "attention", "helper"),
+    ("void vllm::topKPerRowDecode<512>(float const*)", "attention", "helper"),
+    ("void deep_gemm::sm100_fp8_mqa_logits<64u>(unsigned int)", "attention", "helper"),
+    ("nvjet_tst_96x8_64x8_1x1_v_bz_TNT", "gemm", ""),
+    ("Cijk_Ailk_Bljk_HHS_MT64x64x32", "gemm", ""),
+    ("void marlin::Marlin<__half, 256>(int4 const*)", "gemm", ""),
+    (CUTLASS.format("cute::tuple<int, int>"), "gemm", ""),
+    (MANGLED_CUTLASS.format("N4cute5tupleIJiiEEE"), "gemm", ""),
+    ("void deep_gemm::sm90_fp8_gemm_1d2d_impl<8u, (deep_gemm::GemmType)0>(float*)", "gemm", ""),
+    ("void deep_gemm::sm100_fp8_gemm_1d1d_impl<8u, (deep_gemm::GemmType)4>(float*)", "gemm", ""),
+    ("std::enable_if<!T3, void>::type internal::gemvx::kernel<int, float>(T4)", "gemm", ""),
+    ("triton_tem_fused_mm_silu_2", "gemm", ""),
+    ("void deep_gemm::sm90_fp8_gemm_1d2d_impl<8u, (deep_gemm::GemmType)2>(float*)", "moe", "experts"),
+    (CUTLASS.format("cutlass::gemm::GroupProblemShape<Shape>"), "moe", "experts"),
+    (MANGLED_CUTLASS.format("NS1_17GroupProblemShapeIN4cute5tupleIJiiEEEEE"), "moe", "experts"),
+    ("void marlin_moe_wna16::Marlin<__half, 256>(int4 const*)", "moe", "experts"),
+    ("bmm_E2m1_E2m1E2m1_Fp32_t128x8x512_swiGlu", "moe", "experts"),
+    ("fused_moe_kernel_gptq_awq", "moe", "experts"),
+    ("void vllm::moe::topkGating<4, 16>(float const*)", "moe", "routing"),
+    ("_ZN4vllm3moe27moe_align_block_size_kernelIiEEvPKT_", "moe", "routing"),
+    ("void vllm::moe::moe_sum_kernel<float, 4>(float*)", "moe", "combine"),
+    ("void moe::dev::activation::activationDeepSeekKernel<Params>(Params)", "moe", "activation"),
+    ("void vllm::reshape_and_cache_flash_kernel<float>(float const*)", "norm_act", "kv_write"),
+    ("void flashinfer::norm::RMSNormKernel<4u, float>(float*)", "norm_act", "norm"),
+    ("_gemma_rmsnorm_kernel", "norm_act", "norm"),
+    ("_grouped_gemma_rmsnorm_kernel", "norm_act", "norm"),
+    ("_ZN12_GLOBAL__N_115rms_norm_kernelIfLi8EEEvPT_", "norm_act", "norm"),
+    ("triton_red_fused_moe_forward_rsqrt_9", "norm_act", "norm"),
+    ("triton_poi_fused_all_reduce_mul_7", "norm_act", "elementwise"),
+    ("triton_poi_fused_unified_attention_with_output_view_3", "norm_act", "elementwise"),
+    ("void vllm::act_and_mul_kernel<float>(float*)", "norm_act", "activation"),
+    ("void vllm::rotary_embedding_kernel<float, false>(long const*)", "norm_act", "rotary"),
+    ("void deep_gemm::transpose_and_pack_fp32_into_ue8m0<512u>(float*)", "norm_act", "quant"),
+    ("void at::native::reduce_kernel<256, 2, at::native::ReduceOp<float, MeanOps>>(Op)", "norm_act", "elementwise"),
+    ("void at::native::reduce_kernel<256, 2, at::native::ReduceOp<float, ArgMaxOps>>(Op)", "sampling", ""),
+    ("void flashinfer::sampling::TopKTopPSamplingFromProbKernel<1024u>(float*)", "sampling", ""),
+    ("rejection_greedy_sample_kernel", "sampling", ""),
+    ("Memcpy DtoH (Device -> Pinned)", "memory", ""),
+    ("__amd_rocclr_copyBuffer", "memory", ""),
+    ("ampere_s1688cudnn_fp16_64x64_relu_small_nhwc", "other", ""),
+    ("sm90_xmma_wgrad_implicit_gemm_f16", "other", ""),
+    ("my_kernel(attention_params, gemm_params)", "other", ""),
+    ("", "other", ""),
+]
+
+COMM = [
+    ("ncclDevKernel_AllReduce_Sum_f16_TREE_LL(Args)", "all_reduce", "nccl", True, False),
+    ("ncclDevKernel_ReduceScatter_Sum_f16_RING_LL", "reduce_scatter", "nccl", True, False),
+    ("ncclDevKernel_Reduce_Sum_f16_RING_LL", "reduce", "nccl", True, False),
+    ("ncclKernel_SendRecv_RING_SIMPLE_Sum_int8_t", "send_recv", "nccl", True, False),
+    ("ncclDevKernel_Generic_4", "unknown", "nccl", True, False),
+    ("_Z31ncclDevKernel_AllGather_RING_LL4Args", "all_gather", "nccl", True, False),
+    ("ncclSymkDevKernel_AllReduce_AGxLL_R_sum_f16", "all_reduce", "nccl_symmetric", True, False),
+    ("void vllm::cross_device_reduce_1stage<__half, 4>(RankData*)", "all_reduce", "custom", True, False),
+    ("void (anonymous namespace)::two_shot_all_reduce_kernel_inplace<float>()", "all_reduce", "symm_mem", True, False),
+    ("allreduce_fusion_kernel_twoshot_sync<(AllReduceFusionPattern)1>", "all_reduce", "flashinfer", True, True),
+    ("allreduce_fusion_kernel_twoshot_sync<(AllReduceFusionPattern)0>", "all_reduce", "flashinfer", True, False),
+    ("void trtllm_mnnvl_allreduce::twoshotAllreduceKernel<4>()", "all_reduce", "flashinfer", True, False),
+    ("void trtllm_mnnvl_allreduce::rmsNormLamport<4>()", "all_reduce", "flashinfer", False, True),
+    ("void deep_ep::intranode::dispatch<4, 768>(int4*)", "dispatch", "deepep", True, False),
+    ("void deep_ep::intranode::notify_dispatch<4>(int*)", "dispatch", "deepep", False, False),
+    ("void deep_ep::layout::get_dispatch_layout<256>(long*)", "dispatch", "deepep", False, False),
+    ("void deep_ep::elastic::combine_impl<4>(int*)", "combine", "deepep", True, False),
+    ("moeA2ACombineKernel", "combine", "flashinfer", True, False),
+    ("moeA2APrepareCombineKernel", "combine", "flashinfer", False, False),
+    ("void (anonymous namespace)::dispatchKernel<8>(int*)", "dispatch", "pplx", True, False),
+]
+
+SHORT = [
+    ("void vllm::rms_norm_kernel<float, 8>(float*, int)", "vllm::rms_norm_kernel"),
+    ("std::enable_if<T2>(int)0&&Is<T1>::exists, void>::type vllm::add_kernel<float>(T1 *)", "vllm::add_kernel"),
+    ("void <unnamed>::store_kernel<(int)4>(T1)", "store_kernel"),
+    (
+        "void at::native::elementwise_kernel<4, at::native::BinaryFunctor<float, at::native::PowFunctor<float>>>(int)",
+        "elementwise_kernel<PowFunctor>",
+    ),
+    ("void at::native::vectorized_elementwise_kernel<2, at::n...", "vectorized_elementwise_kernel"),
+    ("void cutlass::Kernel2<cutlass_75_simt_sgemm_32x32>(Params)", "cutlass_75_simt_sgemm_32x32"),
+    (MANGLED_CUTLASS.format("NS1_17GroupProblemShapeIiEE"), "GemmUniversal<grouped>"),
+    ("_ZN4vllm10add_kernelIfLi128EEEvPT_", "vllm::add_kernel"),
+    ("kernel_cutlass_kernel_MyKernel_object_at__tensorptrf32", "MyKernel"),
+    ("Memcpy HtoD (Pageable -> Device)", "Memcpy HtoD (Pageable -> Device)"),
+]
+
+
+@pytest.mark.parametrize(("name", "role", "part"), COMPUTE)
+def test_compute_kernels(name, role, part):
+    assert classify(name) == KernelClass(role, part)
+
+
+@pytest.mark.parametrize(("name", "operation", "backend", "is_call", "fused"), COMM)
+def test_communication_kernels(name, operation, backend, is_call, fused):
+    assert classify(name) == KernelClass("comm", "", operation, backend, is_call, fused)
+
+
+@pytest.mark.parametrize(("name", "short"), SHORT)
+def test_short_names(name, short):
+    assert short_name(name) == short
+
+
+def test_a_name_cut_anywhere_has_a_labelled_role_and_a_short_name():
+    assert set(ROLES) <= set(ROW_LABELS)
+    for name, *_ in COMPUTE + COMM:
+        for length in range(0, len(name), 3):
+            cut = name[:length] + "..."
+            assert classify(cut).role in ROLES
+            assert short_name(cut)
+
+
+def test_only_an_anchored_pattern_may_scan_to_the_end_of_a_name():
+    tables = kernel_patterns.COMPUTE + kernel_patterns.BACKENDS + kernel_patterns.OPERATIONS
+    for pattern, *_ in tables:
+        flat = pattern
+        while (simpler := re.sub(r"\([^()]*\)", lambda group: "*" if "*" in group[0] else "", flat)) != flat:
+            flat = simpler
+        for choice in flat.split("|"):
+            assert choice.count("*") <= choice.startswith("^"), pattern
