@@ -1,0 +1,150 @@
+"""Kernel summaries: PyTorch's table (vLLM's `profiler_out_N.txt`), `nsys stats`, and the Nsight GUI's export."""
+
+import re
+from collections.abc import Sequence
+
+import pandas as pd
+
+from vprof.catalog.kernels import classify
+from vprof.readers.source import Source
+from vprof.readers.text_table import Header, Row, column_names, find_header, numbers, rows_below
+from vprof.tables.kernel_table import KERNEL_SUMS, KernelTable
+
+_LIMIT_BYTES = 32 << 20
+_MOST_ROWS = 20_000
+_LONGEST_NS = 1e17
+_ROUNDING = 1.005  # PyTorch prints its total to four digits
+_NS = {"ns": 1, "us": 1e3, "\u03bcs": 1e3, "\u00b5s": 1e3, "\ufffds": 1e3, "ms": 1e6, "s": 1e9}
+_TIMES = ("self cuda", "total time", *(f"total time{gap}({unit})" for unit in _NS for gap in (" ", "")))
+_CALLS = ("instances", "# of calls")
+_NAMES = ("name", "kernel name", "operation")
+_RANK = re.compile(r"profiler_out_(\d{1,6})\b")
+_LOG_LINE = re.compile(r"INFO \d\d-\d\d \d\d:\d\d:\d\d")
+_TORCH_TOTAL = "self cuda time total:"
+_END = ("**", "processing [", "self cpu time total:", _TORCH_TOTAL)
+# PyTorch lists the GPU side of each annotation like a kernel. A kernel's name has none of these signs.
+_ANNOTATION = re.compile(r"execute_(context|new|\d)|ProfilerStep|(?!void |std::|Mem(cpy|set) )[\w.]*([ #\[/-]|:(?!:))")
+
+
+def looks_like_kernel_table(head: str) -> bool:
+    """vLLM prints the table into its log too, and that is still a log."""
+    return _find_header(head.splitlines()) is not None and not _LOG_LINE.search(head)
+
+
+def read_kernel_table(source: Source) -> KernelTable:
+    lines = source.read_text(_LIMIT_BYTES, "a kernel table").splitlines()
+    header = _find_header(lines)
+    if header is None:
+        raise source.error("has no kernel table. Make one with: nsys stats -r cuda_gpu_kern_sum -f csv REPORT")
+    rows = _gpu_rows(source, header, _table_rows(source, header, lines))
+    if not rows:
+        raise source.error("the table lists no kernels. Profile again while the server is answering requests.")
+    name, calls, time = (_column(header, names) for names in (_NAMES, _CALLS, _TIMES))
+    # Aligned grid sizes split into more cells than the header has, and an unquoted name into more still.
+    last = name == len(header.names) - 1
+    kernels = pd.DataFrame(
+        {
+            "name": [_last_cell(header, row) if last else row.cells[name] for row in rows],
+            "calls": numbers(source, _cells(rows, calls), "the number of calls", whole=True),
+            "total_ns": _nanoseconds(source, _cells(rows, time), header.names[time].partition("(")[2].rstrip(")")),
+        }
+    ).astype(KERNEL_SUMS)
+    unlisted_ns = 0
+    if (total_ns := _stated_total_ns(source, lines)) is not None:
+        kernels = _without_own_ranges(source, kernels, total_ns)
+        unlisted_ns = max(total_ns - int(kernels["total_ns"].sum()), 0)
+    rank = _RANK.search(source.path.name)
+    return KernelTable(source.label, kernels, int(rank[1]) if rank else None, unlisted_ns)
+
+
+def _find_header(lines: Sequence[str]) -> Header | None:
+    """The summaries of API calls, ranges and copies call their columns otherwise."""
+    return find_header(
+        lines, "instances|calls", lambda header: None not in map(header.column, (_NAMES, _CALLS, _TIMES))
+    )
+
+
+def _column(header: Header, names: Sequence[str]) -> int:
+    return header.column(names) or 0
+
+
+def _cells(rows: Sequence[Row], column: int) -> list[tuple[int, str]]:
+    return [(row.line, row.cells[column]) for row in rows]
+
+
+def _last_cell(header: Header, row: Row) -> str:
+    if "gridxyz" in header.names and header.separator.isspace():
+        return row.cells[-1]
+    return ", ".join(filter(None, row.cells[len(header.names) - 1 :]))
+
+
+def _table_rows(source: Source, header: Header, lines: Sequence[str]) -> list[Row]:
+    needed = max(_column(header, names) for names in (_NAMES, _CALLS, _TIMES))
+    rows: list[Row] = []
+    ended = False
+    for row in rows_below(header, lines):
+        names = column_names(row.cells)
+        if names == header.names:
+            if ended:
+                raise source.error(f"line {row.line} begins a second table. Save each to a file of its own.")
+        elif ended or names[0].startswith(_END) or set(names) & set(_TIMES):
+            ended = True
+        elif names[0] not in ("total", "sum") and sum(map(bool, names)) > 1:
+            if len(names) <= needed:
+                raise source.error(f"line {row.line} is cut short. Copy the whole table again.")
+            if names[_column(header, _NAMES)] not in ("", "total", "sum"):
+                rows.append(row)
+        if len(rows) > _MOST_ROWS:
+            raise source.error(f"is over the limit of {_MOST_ROWS:,} rows for a kernel table.")
+    return rows
+
+
+def _gpu_rows(source: Source, header: Header, rows: list[Row]) -> list[Row]:
+    """Operators, API calls and annotations repeat the time of the kernels under them."""
+    if (category := header.column(["category"])) is not None:
+        return [row for row in rows if "API" not in "".join(row.cells[category : category + 1]).upper()]
+    if "self cuda" not in header.names:
+        return rows
+    name, cpu = _column(header, _NAMES), header.column(["cpu total", "self cpu"])
+    if cpu is None or cpu > _column(header, _CALLS):
+        raise source.error("the table lacks the CPU columns, which tell kernels from operators. Copy it whole.")
+    return [row for row in rows if not re.search("[1-9]", row.cells[cpu]) and not _ANNOTATION.match(row.cells[name])]
+
+
+def _nanoseconds(source: Source, cells: Sequence[tuple[int, str]], column_unit: str) -> list[int]:
+    """The unit is in the header, or else in each cell."""
+    scales, figures = [], []
+    for line, text in cells:
+        figure = text.rstrip("num\u03bc\u00b5\ufffdsNUMS")
+        unit = text[len(figure) :].lower() or column_unit
+        if unit not in _NS:
+            raise source.error(f"line {line}: the time {text[:40]!r} has no unit. Head its column Total Time (ns).")
+        scales.append(_NS[unit])
+        figures.append((line, figure))
+    values = numbers(source, figures, "the total time", whole=column_unit == "ns")
+    times = [round(value * scale) for value, scale in zip(values, scales, strict=True)]
+    if sum(times) > _LONGEST_NS:
+        raise source.error("the times add up to years, so the table is damaged. Copy it again.")
+    return times
+
+
+def _stated_total_ns(source: Source, lines: Sequence[str]) -> int | None:
+    for number, line in enumerate(lines, 1):
+        if total := line.lower().partition(_TORCH_TOTAL)[2].strip(' \t,;"'):
+            return _nanoseconds(source, [(number, total)], "")[0]
+    return None
+
+
+def _without_own_ranges(source: Source, kernels: pd.DataFrame, total_ns: int) -> pd.DataFrame:
+    """A user's own annotation can be named like a kernel. It shows in rows that exceed the table's total."""
+    excess_ns = kernels["total_ns"].sum() - total_ns * _ROUNDING
+    if excess_ns <= 0:
+        return kernels
+    unknown = kernels["total_ns"][[classify(name).role == "other" for name in kernels["name"]]]
+    unknown = unknown.sort_values(ascending=False)
+    if unknown.sum() < excess_ns:
+        raise source.error(
+            "its rows add up to more than its total, so some are annotations named like kernels. "
+            "Delete those rows, or give the trace that was saved beside it."
+        )
+    return kernels.drop(unknown.index[unknown.cumsum() - unknown < excess_ns]).reset_index(drop=True)
