@@ -1,0 +1,40 @@
+"""Findings from measured routes."""
+
+from vprof.analysis.experts import ExpertLoad
+from vprof.analysis.findings.finding import Finding
+
+UNEVEN_RANKS = 1.10  # the busiest rank's tokens over the mean
+CURABLE_SHARE = 0.05  # of the busiest rank's tokens
+LEAST_GAIN_PERCENT = 2
+
+
+def expert_findings(load: ExpertLoad, moe_share: float | None) -> list[Finding]:
+    """`moe_share` is the expert GEMMs' share of a step on the mean rank, where a trace gives it."""
+    finding = expert_imbalance(load, moe_share)
+    return [finding] if finding else []
+
+
+def expert_imbalance(load: ExpertLoad, moe_share: float | None) -> Finding | None:
+    """Without expert parallelism each rank holds a slice of every expert, and a hot expert delays no rank."""
+    now, best = load.rank_max_over_mean, load.redundant_rank_max_over_mean
+    if now is None or best is None or not load.rank_beyond_chance or now < UNEVEN_RANKS:
+        return None
+    curable = 1 - best / now
+    gain_percent = None
+    if moe_share is not None:
+        # Each layer lasts as long as its busiest rank, and that cannot be more than the whole step.
+        saved = min(moe_share * now, 1) * curable
+        gain_percent = 100 * saved / (1 - saved)
+    if curable < CURABLE_SHARE or (gain_percent is not None and gain_percent < LEAST_GAIN_PERCENT):
+        return None
+    return Finding(
+        "expert-imbalance",
+        "slow",
+        f"At EP {load.ep}, each layer's busiest rank gets {now:.2f} times the mean rank's tokens, where chance gives "
+        f"{load.chance_rank_max_over_mean:.2f}, and the others wait for it. Balancing could bring that to {best:.2f}, "
+        f"which is up to {curable:.0%} off the experts' time.",
+        "Let vLLM move and copy the busy experts. The copies take memory from the KV cache:\n"
+        f" --enable-eplb --eplb-config '{{\"num_redundant_experts\": {load.redundant_experts}}}'\n"
+        "At small batches, try without --enable-expert-parallel: tensor parallelism splits every expert evenly.",
+        gain_percent,
+    )
