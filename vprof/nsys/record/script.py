@@ -16,7 +16,7 @@ _MAIN = "from vprof.nsys.record.script import main\n\nmain()\n"
 _SCRIPT = """#!/bin/sh
 # Records a command under nsys, as `vprof record` does. Needs nsys and Python 3.10 or later.
 # usage: record.sh [OPTIONS] -- COMMAND...
-{default}exec "${{VPROF_PYTHON:-python3}}" -B "$(dirname -- "$0")/lib" {options} "$@"
+exec "${{VPROF_PYTHON:-python3}}" -B "$(dirname -- "$0")/lib" {options} "$@"
 """
 
 
@@ -36,9 +36,9 @@ def write_script(folder: Path, command: Sequence[str], window: Window, output: P
     given = {"output": output, "nsys": nsys, "skip": window.skip, "steps": window.steps, "seconds": window.seconds}
     options = [f"--{name}={value}" for name, value in given.items() if value is not None]
     options += ["--startup"] * window.startup
-    default = f"[ $# -gt 0 ] || set -- -- {shlex.join(command)}\n" if command else ""
+    options += [f"--default-command={shlex.join(command)}"] * bool(command)
     script = folder / "record.sh"
-    script.write_text(_SCRIPT.format(default=default, options=shlex.join(options)))
+    script.write_text(_SCRIPT.format(options=shlex.join(options)))
     script.chmod(0o755)
     return script
 
@@ -60,13 +60,16 @@ def main() -> None:
     parser.add_argument("--startup", action="store_true", help="record from launch to ready")
     parser.add_argument("--dry-run", action="store_true", help="print the command and run nothing")
     parser.add_argument("--nsys", type=Path, help="the nsys to use")
+    parser.add_argument("--default-command", type=shlex.split, default=[], help=argparse.SUPPRESS)
     parser.add_argument("command", nargs=argparse.REMAINDER)
     given = parser.parse_args()
     command = given.command[1:] if given.command[:1] == ["--"] else given.command
     try:
         window = Window(given.skip, given.steps, given.seconds, given.startup)
         # Beside the script is the one place known to be mounted, and so to outlive the container.
-        plan = make_plan(command, window, given.output, given.nsys, parent=PLUGIN_FOLDER.parents[2])
+        plan = make_plan(
+            command or given.default_command, window, given.output, given.nsys, parent=PLUGIN_FOLDER.parents[2]
+        )
         if given.dry_run:
             show_plan(plan)
             return

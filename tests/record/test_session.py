@@ -1,0 +1,143 @@
+"""The real nsys around the stand-in engine."""
+
+import contextlib
+import os
+import signal
+import sys
+import tempfile
+
+import pytest
+
+from tests.record.support import STANDIN, VPROF, Recorder, numbers
+from vprof.nsys.record.plan import Window
+from vprof.nsys.record.script import write_script
+
+STEP, SAMPLE, OUTPUT, RANK = (f"vprof/1 {kind}" for kind in ("step n=", "sample n=", "output n=", "rank rank="))
+
+
+@pytest.fixture
+def start(tmp_path, nsys):
+    """Most tests go through record.sh, which is the same recorder without the summary, and so quicker."""
+    script = [write_script(tmp_path / "a kit", [], Window(), None, None)]
+    started = []
+
+    def start(options, engine, *, program=script, node="node", output="out", command=STANDIN):
+        arguments = [*program, "-o", output, *options.split(), "--", *command, *engine.split()]
+        started.append(Recorder(arguments, tmp_path / node, nsys))
+        return started[-1]
+
+    yield start
+    for recorder in started:
+        for pid in recorder.processes():
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+
+
+def assert_holds(processes, steps, ranks):
+    for prefix in (STEP, SAMPLE, "kernel "):
+        assert numbers(processes, prefix) == [list(steps)] * ranks
+
+
+def test_a_server_gives_exactly_the_window_and_a_summary(start):
+    output = "my 100%h capture"
+    recorder = start("--skip 6 --steps 9", "--tp 2 --idle-s 0.2", program=[*VPROF, "record"], output=output)
+    said = recorder.finish()
+    processes = recorder.ranges(output)
+    assert_holds(processes, range(7, 16), ranks=2)
+    assert numbers(processes, OUTPUT) == [list(range(7, 16))]
+    assert sorted(numbers(processes, RANK)) == [[0], [1]]
+    files = {path.suffix: path for path in (recorder.folder / output).iterdir()}
+    assert sorted(files) == [".log", ".nsys-rep", ".sqlite"]
+    assert len({path.stem for path in files.values()}) == 1
+    assert "finished step 15\n" in files[".log"].read_text()
+    for text in ("Waiting for load", "finished step 15\n", "9 decode steps"):
+        assert text in said
+
+
+def test_a_worker_in_the_schedulers_process_finishes_its_last_gpu_work(start):
+    recorder = start("--skip 0 --steps 2", "--steps 3 --gpu-s 0.5")
+    recorder.finish()
+    processes = recorder.ranges()
+    assert_holds(processes, [1, 2], ranks=1)
+    assert "vprof/1 output n=2 tokens=3" in processes[0]
+
+
+@pytest.mark.parametrize("window", ["--steps 5", "--seconds 0.3"])
+def test_a_headless_node_records_the_same_steps_as_its_head(start, window):
+    with tempfile.TemporaryDirectory() as short:  # a socket's path is limited to 107 bytes
+        head = start(f"--skip 2 {window}", f"--tp 2 --steps 30 --linger-s 1 --head {short}/link")
+        other = start(f"--skip 2 {window}", f"--tp 2 --headless {short}/link", node="other")
+        head.finish()
+        other.finish()
+    processes = head.ranges()
+    (steps,) = numbers(processes, OUTPUT)
+    assert steps == list(range(3, 8 if "steps" in window else steps[-1] + 1))
+    assert steps[-1] < 30
+    assert_holds(processes + other.ranges(), steps, ranks=2)
+
+
+def test_ctrl_c_keeps_every_finished_step(start):
+    recorder = start("--skip 0 --steps 1000", "--tp 2 --steps 8 --linger-s 600")
+    recorder.wait_for("finished step 8")
+    os.killpg(recorder.process.pid, signal.SIGINT)
+    assert "ended early" in recorder.finish()
+    assert_holds(recorder.ranges(), range(1, 9), ranks=2)
+
+
+def test_ctrl_c_before_any_load_says_so(start):
+    recorder = start("", "--idle-s 600")
+    recorder.wait_for("Waiting for load")
+    os.killpg(recorder.process.pid, signal.SIGINT)
+    assert "Nothing was recorded. It was interrupted before step 21" in recorder.finish(2)
+
+
+def test_a_script_that_kills_its_workers_inside_the_window_loses_no_step(start):
+    recorder = start("--skip 2 --steps 1000", "--tp 2 --steps 8")
+    assert "ended early" in recorder.finish()
+    assert_holds(recorder.ranges(), range(3, 9), ranks=2)
+
+
+@pytest.mark.parametrize(("skip", "reports"), [(1, 1), (50, 0)])
+def test_a_crash_is_reported_with_its_status_and_log(start, skip, reports):
+    recorder = start(f"--skip {skip}", "--tp 2 --crash-at 4")
+    said = recorder.finish(2)
+    (log,) = recorder.folder.glob("out/*.log")
+    assert "exit status 7" in said
+    assert str(log) in said
+    assert "the stand-in crashed" in log.read_text()
+    assert len(list(recorder.folder.glob("out/*.nsys-rep"))) == reports
+
+
+def test_a_command_killed_by_a_signal_names_it(start):
+    recorder = start("", "", command=[sys.executable, "-c", "import os; os.kill(os.getpid(), 9)"])
+    assert "exit status 137 (SIGKILL)" in recorder.finish(2)
+
+
+def test_startup_ends_before_the_first_step(start):
+    recorder = start("--startup", "--steps 2")
+    recorder.finish()
+    (names,) = recorder.ranges()
+    assert [name for name in names if name.startswith("vprof/1") and RANK not in name] == [
+        "vprof/1 phase name=init_device",
+        "vprof/1 phase name=compile_or_warm_up_model",
+    ]
+
+
+def test_a_startup_that_hangs_still_gives_a_report(start):
+    recorder = start("--startup", "--hang")
+    recorder.wait_for("hanging")
+    recorder.process.terminate()
+    recorder.finish()
+    assert "vprof/1 phase name=init_device" in recorder.ranges()[0]
+
+
+def test_ray_chosen_inside_a_script_is_refused(start):
+    assert "--ray-workers-use-nsight" in start("", "--backend ray --idle-s 600").finish(2)
+
+
+def test_an_existing_output_is_left_alone(start, tmp_path):
+    old = tmp_path / "node" / "out" / "old.log"
+    old.parent.mkdir(parents=True)
+    old.write_text("kept")
+    assert "exists already" in start("", "", program=[*VPROF, "record"]).finish(2)
+    assert [path.read_text() for path in old.parent.iterdir()] == ["kept"]
