@@ -96,6 +96,7 @@ def test_every_form_of_counts_gives_the_same(saved, text):
         ("0,1,0.25", "line 2: the count"),
         ("0,1,-4", "line 2: the count"),
         ("0,-1,4", "line 2: the expert"),
+        ("0,1,4\n#DIV/0!,2,4", "line 3: the layer"),
         ("0,1,4\n0,2", "line 3 has 2 cells"),
         ("0,1,1,200", "line 2 has 4 cells"),
         ("0,999999999,4", "over the limit"),

@@ -85,6 +85,12 @@ def test_operators_and_annotations_are_not_counted_beside_their_kernels(saved):
     assert "lists only its longest rows" in as_text(kernel_tables_view(shares))
 
 
+def test_a_table_pasted_from_a_log_keeps_its_figures(saved):
+    text = "".join(f"\x1b[36m(Worker pid=7)\x1b[0m   {line}\n" for line in torch_table(*KERNELS).splitlines())
+    table = read_kernel_table(saved(text))
+    assert (table.kernels["total_ns"].tolist(), table.unlisted_ns) == ([6_000_000, 3_000_000], 1_000_000)
+
+
 def test_a_copy_counts_once_and_another_rank_adds(saved):
     names = ["copy.txt", "profiler_out_1.txt", "profiler_out_0.txt"]
     shares = analyse_kernel_tables([read_kernel_table(saved(torch_table(*KERNELS), name)) for name in names])

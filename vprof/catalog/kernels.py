@@ -10,6 +10,8 @@ from vprof.catalog.roles import Role
 
 __all__ = ["KernelClass", "classify", "short_name"]
 
+_TELLING_LENGTH = 512  # further on, a name holds only tile shapes and types
+
 
 @dataclass(frozen=True)
 class KernelClass:
@@ -27,6 +29,7 @@ class KernelClass:
 def classify(name: str) -> KernelClass:
     function, rest = split_name(name)
     subject = function.removeprefix("kernel_cutlass_kernel_") + (rest if is_launcher(function) else "")
+    subject = subject[:_TELLING_LENGTH]
     return _communication(subject, rest) or _compute(subject, rest)
 
 

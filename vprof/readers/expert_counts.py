@@ -9,12 +9,12 @@ from vprof.readers.source import Source
 from vprof.readers.text_table import Header, Row, column_names, find_header, numbers, rows_below
 from vprof.tables.experts import EXPERT_COUNTS, MOST_EXPERTS, MOST_LAYERS, ExpertCounts
 
-_LIMIT_BYTES = 32 << 20
+_LIMIT_BYTES = 8 << 20
 _MOST_TOKENS = 1e17
 _AXES = {axis: [axis + ending for ending in ("", " id", "id", " idx", " index", "s")] for axis in ("layer", "expert")}
 _COUNTS = ("count", "tokens", "counts", "token count", "num tokens", "n tokens")
 _NUMBERED = {axis: re.compile(rf"(?:{axis}|{axis[0]})?[ .-]?(\d{{1,9}})") for axis in _AXES}
-_ID = re.compile(r"[^\d-]*(\d{1,9})(?:[.,]0+)?\D*")  # 3, 3.0, layer_3, model.layers.3.mlp
+_ID = re.compile(r"[A-Za-z_. ]*(\d{1,9})(?:[.,]0+)?[A-Za-z_.]*")  # 3, 3.0, layer_3, model.layers.3.mlp
 _LIMITS = {"layer": MOST_LAYERS, "expert": MOST_EXPERTS}
 
 

@@ -3,6 +3,7 @@
 import csv
 import re
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 from vprof.readers.source import Source
@@ -50,7 +51,7 @@ def find_header(lines: Sequence[str], word: str, accepts: Callable[[Header], boo
 def rows_below(header: Header, lines: Sequence[str]) -> Iterator[Row]:
     """All but blank rows, rules and comments."""
     for number, line in enumerate(lines[header.line :], header.line + 1):
-        if line.strip(' \t,;|+-=:"') and not line.startswith("#"):
+        if line.strip(' \t,;|+-=:"') and not line.startswith("# ") and not line.rstrip().endswith("-----"):
             yield Row(number, _cells(line, header.separator))
 
 
@@ -92,8 +93,8 @@ def _has_decimal_comma(text: str) -> bool:
 def _cells(line: str, separator: str) -> list[str]:
     if separator == _ALIGNED:
         return _GAP.split(line.strip())
-    try:
-        cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
-    except csv.Error:
-        cells = line.split(separator)
+    cells = line.split(separator)
+    if '"' in line:
+        with suppress(csv.Error):
+            cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
     return [cell.strip() for cell in cells]
