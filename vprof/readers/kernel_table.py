@@ -87,7 +87,7 @@ def _table_rows(source: Source, header: Header, lines: Sequence[str]) -> list[Ro
         if names == header.names:
             if ended:
                 raise source.error(f"line {row.line} begins a second table. Save each to a file of its own.")
-        elif ended or names[0].startswith(_END) or set(names) & set(_TIMES):
+        elif ended or any(name.startswith(_END) for name in names[:2]) or set(names) & set(_TIMES):
             ended = True
         elif names[0] not in ("total", "sum") and sum(map(bool, names)) > 1:
             if len(names) <= needed:
