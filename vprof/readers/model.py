@@ -10,7 +10,7 @@ from vprof.readers.source import Source
 from vprof.tables.model import EXPERTS, HIDDEN_SIZE, LAYERS, VOCAB_SIZE, Config, Model, text_fields
 
 _GENERATES_TEXT = re.compile("ForCausalLM|ForConditionalGeneration|LMHeadModel")
-_OPENS_AS_CONFIG = re.compile(r'\{[^{}]{0,4000}"architectures"')
+_OPENS_AS_CONFIG = re.compile(r'\{[^{}]{0,4000}"architectures"\s*:\s*\[')
 # ModelOpt, and early GPTQ tools, keep their settings in a file of their own.
 _SIDE_FILES = {"hf_quant_config.json": "modelopt", "quantize_config.json": "gptq"}
 

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -52,10 +52,12 @@ class Config:
         return VprofError(f"{self.label}: {cause}")
 
     def at(self, layer: int) -> "Config":
-        return replace(self, layer=layer)
+        overrides = self.within("per_layer_config")
+        own = overrides.within(f"{layer}", f"{layer:02}", f"{layer:03}").fields
+        return Config(self.label, {**self.fields, **own} if own else self.fields, layer)
 
-    def within(self, name: str) -> "Config":
-        inner = self.fields.get(name)
+    def within(self, *names: str) -> "Config":
+        inner = self.get(*names)
         return Config(self.label, inner if isinstance(inner, dict) else {}, self.layer)
 
     def get(self, *names: str) -> Any:
@@ -64,6 +66,13 @@ class Config:
     def items(self, *names: str) -> list[Any]:
         value = self.get(*names)
         return value if isinstance(value, list) else []
+
+    def lists_layer(self, name: str, first: int = 0) -> bool:
+        """Whether a list of layer numbers, or a text such as "3,4,5", holds this layer's."""
+        value = self.get(name)
+        if isinstance(value, str):
+            return str(self.layer + first) in (word.strip() for word in value[: 8 * MOST_LAYERS].split(","))
+        return self.layer + first in self.items(name)[:MOST_LAYERS]
 
     def of_layer(self, *names: str) -> Any:
         value = self.get(*names)

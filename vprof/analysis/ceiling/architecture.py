@@ -25,9 +25,12 @@ _SHARED_WIDTH = (
     "share_expert_dim",
 )
 _SHARED_COUNT = ("n_shared_experts", "num_shared_experts", "num_shared_expert", "moe_num_shared_experts")
+_ACTIVATION = ("mlp_hidden_act", "hidden_activation", "hidden_act", "activation_function", "activation")
+# Each changes what a step reads in a way that is not worked out here.
+_NOT_COVERED = ("is_encoder_decoder", "zero_expert_num", "block_auto_adjust_ff_dim", "block_configs")
 _MLP_BLOCKS = "mlp ffn feed_forward block_sparse_moe mixer"
 _KINDS = {
-    "full": ("full_attention", "attention", "global", "*", "deepseek_sparse_attention"),
+    "full": ("full_attention", "attention", "global", "*", "deepseek_sparse_attention", "indexed_attention"),
     "sliding": ("sliding_attention", "chunked_attention", "local"),
     "recurrent": ("linear_attention", "mamba", "M"),
     "mlp": ("mlp", "-"),
@@ -85,8 +88,8 @@ def _check_basics(model: Model) -> None:
 
 def _check_understood(config: Config, kinds: list[str]) -> None:
     """A model of a new kind must not pass for a plain dense one."""
-    if config.get("is_encoder_decoder"):
-        raise config.error("the ceiling covers decoder-only models, and this one has an encoder.")
+    if name := next(filter(config.get, _NOT_COVERED), None):
+        raise config.error(f"vprof cannot yet work out what a model with {name} reads in a step.")
     for name, value in config.fields.items():
         if type(value) is int and value > 1:
             if not config.size(*EXPERTS) and _COUNTS_EXPERTS.search(name):
@@ -98,7 +101,7 @@ def _check_understood(config: Config, kinds: list[str]) -> None:
 def _kind(config: Config) -> str:
     pattern = config.get("hybrid_override_pattern")
     if isinstance(pattern, str):
-        config = replace(config, fields={"hybrid_override_pattern": list(pattern)})
+        config = replace(config, fields={"hybrid_override_pattern": list(pattern[: config.layer + 1])})
     if name := config.of_layer("hybrid_override_pattern", "layers_block_type", "layer_types"):
         if config.size("o_lora_rank"):
             return "full"
@@ -107,10 +110,10 @@ def _kind(config: Config) -> str:
         raise config.error(f"vprof cannot yet work out what a layer of type {name!r:.60} reads.")
     count = config.layer + 1
     interval = config.size("full_attention_interval")
-    if (interval and count % interval) or count in config.within("linear_attn_config").items("kda_layers"):
+    if (interval and count % interval) or config.within("linear_attn_config").lists_layer("kda_layers", first=1):
         return "recurrent"
     if config.items("attn_layer_indices"):
-        return "full" if config.layer in config.items("attn_layer_indices") else "recurrent"
+        return "full" if config.lists_layer("attn_layer_indices") else "recurrent"
     return "sliding" if _slides(config) else "full"
 
 
@@ -135,11 +138,11 @@ def _is_sparse(config: Config) -> bool:
         return config.of_layer("mlp_layer_types") != "dense"
     if config.items("moe_layer_freq"):
         return bool(config.size("moe_layer_freq"))
-    if numbers := config.get("moe_layers_enum", "moe_layers"):
-        return str(layer) in re.findall(r"\d+", str(numbers))
+    if name := next(filter(config.get, ("moe_layers_enum", "moe_layers")), None):
+        return config.lists_layer(name)
     return (
         layer >= (config.size("first_k_dense_replace", "moe_layer_start_index", "num_dense_layers") or 0)
-        and layer not in config.items("mlp_only_layers")
+        and not config.lists_layer("mlp_only_layers")
         and layer % (config.size("moe_layer_freq") or 1) == 0
         and (layer + 1) % (config.size("decoder_sparse_step", "interleave_moe_layer_step") or 1) == 0
     )
@@ -172,9 +175,9 @@ def _mixture(config: Config) -> list[Weight]:
 
 
 def _mlp(config: Config, part: Part, hidden: int, width: int) -> list[Weight]:
-    activation = str(config.get("mlp_hidden_act", "hidden_activation", "hidden_act", "activation_function") or "silu")
+    activation = str(config.get(*_ACTIVATION)).strip().lower()
     # A GELU is gated in the families that came after RMS norms, and plain in the older ones.
-    gated = activation.startswith(("silu", "swi", "geglu")) or ("gelu" in activation and config.get("rms_norm_eps"))
+    gated = config.get("rms_norm_eps") if "gelu" in activation else not activation.startswith(("relu", "xielu"))
     inner = {Part.EXPERTS: ["experts.0."], Part.SHARED: ["shared_expert.", "shared_experts."]}.get(part, [""])
     matrices = ["up_proj gate_up_proj w3", "down_proj w2", *(["gate_proj gate_up_proj w1"] if gated else [])]
     return [

@@ -26,9 +26,10 @@ def attention(config: Config, sliding: bool) -> Mixer:
 
 def recurrence(config: Config) -> Mixer:
     hidden = config.need(*HIDDEN_SIZE)
-    if (delta := config.within("linear_attn_config")).fields:
-        heads, width = delta.need("num_heads"), delta.need("head_dim")
-        inner, inputs, state = heads * width, 3 * heads * width, width
+    delta = config.within("linear_attn_config")
+    if heads := delta.size("num_heads") or config.size("linear_num_heads"):
+        state = delta.size("head_dim") or config.need("linear_head_dim")
+        inner, inputs = heads * state, 3 * heads * state
     elif config.size("linear_num_value_heads"):
         inner = config.need("linear_num_value_heads") * config.need("linear_value_head_dim")
         state = config.need("linear_key_head_dim")
@@ -108,7 +109,7 @@ def _compressed(config: Config) -> Mixer:
         _matrix("wo_b", config.need("o_groups") * output_rank * hidden),
     ]
     caches = [Cache(width, limit=config.need(*_WINDOW))]
-    ratio = config.size("compress_ratios")
+    ratio = config.size("compress_ratios") or config.within("compress_rates").size(str(config.of_layer("layer_types")))
     if ratio == _INDEXED_RATIO:
         index_weights, index_caches = _indexer(config, ratio)
         pooled = 2 * (width + config.need("index_head_dim"))

@@ -16,7 +16,7 @@ class Part(str, Enum):
     MLP = "dense MLP"
     EXPERTS = "routed experts"
     SHARED = "shared experts"
-    ROUTER = "routers and other small weights"
+    ROUTER = "routers and the like"
 
 
 @dataclass(frozen=True)

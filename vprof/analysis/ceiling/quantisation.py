@@ -13,6 +13,7 @@ from vprof.errors import VprofError
 from vprof.tables.model import Config
 
 MOST_PATTERNS = 20_000
+LONGEST_PATTERN = 1000
 _PATTERNS_AT_ONCE = 200
 _ROOTS = ("model.", "model.language_model.", "language_model.model.", "backbone.")
 _LEFT_OUT = (
@@ -46,20 +47,28 @@ def stored_dtypes(config: Config, weights: Sequence[Weight], chosen: Dtype | Non
     modules = _Modules(settings, weights)
     in_layers = np.array([weight.layer is not None or settings.get("lm_head") is True for weight in weights])
     dtypes = np.full(len(weights), plain, dtype=object)
-    rules = _rules(settings, chosen)
-    left_out = modules.matching(_left_out(settings))
-    for dtype, targets in rules:
-        dtypes[(in_layers if targets is None else modules.matching(targets)) & ~left_out] = chosen or dtype
+    try:
+        rules, left_out = _rules(settings), modules.matching(_left_out(settings))
+        for dtype, targets in rules:
+            dtypes[(in_layers if targets is None else modules.matching(targets)) & ~left_out] = chosen or dtype
+    except VprofError:
+        if not chosen:
+            raise
     if settings.get("quant_method") == "fp8" and settings.get("quantized_layers"):
         # An FP8 checkpoint of which ModelOpt converted a part: what it passed over is still FP8.
         dtypes[in_layers & (dtypes == plain)] = chosen or FP8
+    if (dtypes == plain).all():
+        if chosen:
+            dtypes[in_layers] = chosen
+        elif rules:
+            raise _ask(settings, "its quantisation settings name no module that vprof knows")
     if config.get("expert_dtype") == "fp4" and not chosen:
         dtypes[np.array([weight.part == Part.EXPERTS for weight in weights]) & (dtypes == FP8)] = MXFP4
     return [dtype if weight.quantisable else plain for weight, dtype in zip(weights, dtypes, strict=True)]
 
 
 def _settings(config: Config) -> Config:
-    return config.within("quantization_config" if config.get("quantization_config") else "compression_config")
+    return config.within("quantization_config", "compression_config")
 
 
 def _left_out(settings: Config) -> list[object]:
@@ -67,27 +76,27 @@ def _left_out(settings: Config) -> list[object]:
     return [*skipped, *(pattern for name in _LEFT_OUT for pattern in settings.items(name))]
 
 
-def _rules(settings: Config, chosen: Dtype | None) -> list[tuple[Dtype, list[object] | None]]:
+def _rules(settings: Config) -> list[tuple[Dtype, list[object] | None]]:
     """Data types, each with the modules that it applies to (None: every layer's). A later rule outranks an earlier."""
     if not settings.fields:
-        return [(chosen, None)] if chosen else []
+        return []
     if (layers := settings.within("quantized_layers")).fields:
         by_dtype: dict[Dtype, list[object]] = {}
         for name in layers.fields:
-            by_dtype.setdefault(_dtype(layers.within(name), chosen), []).append(name)
+            by_dtype.setdefault(_dtype(layers.within(name)), []).append(name)
         return list(by_dtype.items())
     if (groups := settings.within("config_groups")).fields:
         rules = [
-            (_dtype(group.within("weights"), chosen), None if "Linear" in targets or not targets else targets)
+            (_dtype(group.within("weights")), None if "Linear" in targets or not targets else targets)
             for group in map(groups.within, groups.fields)
             for targets in [group.items("targets")]
             if group.get("weights")
         ]
         return sorted(rules, key=lambda rule: rule[1] is not None)
-    return [(_dtype(settings, chosen), None)]
+    return [(_dtype(settings), None)]
 
 
-def _dtype(settings: Config, chosen: Dtype | None) -> Dtype:
+def _dtype(settings: Config) -> Dtype:
     method, group = settings.get("quant_algo", "quant_method"), settings.size("group_size", "q_group_size")
     bits = settings.size("num_bits", "bits", "w_bit")
     if bits and settings.get("type") == "float":
@@ -96,7 +105,7 @@ def _dtype(settings: Config, chosen: Dtype | None) -> Dtype:
         return integers(bits, group, zero_points=settings.get("symmetric") is not True)
     if settings.get("load_in_4bit") or settings.get("load_in_8bit"):
         return integers(4 if settings.get("load_in_4bit") else 8, None, zero_points=False)
-    if dtype := find_dtype(method) or chosen:
+    if dtype := find_dtype(method):
         return dtype
     raise _ask(settings, f"the quantisation {method!r:.60} is new to vprof")
 
@@ -114,8 +123,9 @@ class _Modules:
     def matching(self, patterns: Iterable[object]) -> np.ndarray:
         expressions = sorted({_expression(str(pattern)) for pattern in patterns})
         found = np.zeros(len(self._weights), dtype=bool)
-        if len(expressions) > MOST_PATTERNS:
-            raise self._settings.error(f"its quantisation lists are over the limit of {MOST_PATTERNS:,} modules.")
+        if len(expressions) > MOST_PATTERNS or any(len(each) > LONGEST_PATTERN for each in expressions):
+            limit = f"{MOST_PATTERNS:,} patterns of {LONGEST_PATTERN:,} characters"
+            raise _ask(self._settings, f"its quantisation lists are over the limit of {limit}")
         if not expressions:
             return found
         owners, names = zip(*self._spellings(), strict=True)

@@ -150,11 +150,9 @@ def _split_words(layout: Layout, setup: Setup, tp: int, tokens: int, touched: fl
         if (setup.ep or 1) > 1:
             words.append(f"At EP {setup.ep} each rank gets an equal share of those. A real step waits for the busiest.")
     if tp > 1:
-        copied = listed(sorted({weight.part.value for weight in layout.weights if weight.most_ways < tp}))
-        words.append(
-            f"TP {tp} splits the weights evenly"
-            + (f", but for small matrices that ranks keep whole, among the {copied}." if copied else ".")
-        )
+        copied = any(weight.most_ways < tp for weight in layout.weights)
+        but = ", but ranks keep their own copy of any router, low-rank input projection or shared KV head"
+        words.append(f"TP {tp} splits the weights evenly{but if copied else ''}.")
     return words
 
 
@@ -168,7 +166,7 @@ def _cache_words(layout: Layout, setup: Setup, kv: Dtype) -> list[str]:
             + (". Sliding and sparse layers read only their part of it." if limited else ".")
         ]
     if any(cache.recurrent for cache in layout.caches):
-        words.append("Linear-attention and Mamba layers read each request's state once. Writing it back is free.")
+        words.append("Linear-attention and Mamba layers read each request's state once. Writing it back is left out.")
     return words
 
 

@@ -33,7 +33,7 @@ def ceiling_mismatch(ceiling: Ceiling) -> Finding | None:
         )
         if ceiling.is_moe and ceiling.batch > 1:
             fix += " Requests that choose the same experts also read less than the ceiling assumes."
-    text = f"An assumption behind the ceiling is wrong. {ceiling.mismatch}"
+    text = f"The ceiling does not fit this run, so one of its assumptions is wrong. {ceiling.mismatch}"
     return Finding("ceiling-mismatch", "note", text, fix)
 
 
@@ -41,7 +41,7 @@ def near_ceiling(ceiling: Ceiling) -> Finding | None:
     if ceiling.mismatch or (ceiling.share_of_ceiling or 0) < NEAR_CEILING:
         return None
     verdict = "Memory bandwidth is the limit"
-    fixes = ["Tuning will gain little. What helps is more tokens for each byte read:", *_fewer_bytes(ceiling)]
+    fixes = ["No tuning can pass that. What raises it is more tokens for each byte read:", *_fewer_bytes(ceiling)]
     if ceiling.is_moe is None:
         verdict = "If the model is dense (add its config.json to be sure), memory bandwidth is the limit"
     if ceiling.batch < LARGE_BATCH:

@@ -65,10 +65,10 @@ def _setting(ceiling: Ceiling) -> str:
         f"so a step takes {milliseconds(ceiling.step_ms)} or more."
     )
     if ceiling.parameters and ceiling.active_parameters:
-        active = f", {_billions(ceiling.active_parameters)} active for each token" if ceiling.is_moe else ""
-        text += f" The model has {_billions(ceiling.parameters)} parameters{active}."
+        active = f", {_in_words(ceiling.active_parameters)} active for each token" if ceiling.is_moe else ""
+        text += f" The model has {_in_words(ceiling.parameters)} parameters{active}."
     return text
 
 
-def _billions(parameters: int) -> str:
-    return f"{figure(parameters / 1e9)} billion"
+def _in_words(parameters: int) -> str:
+    return f"{figure(parameters / 1e9)} billion" if parameters >= 1e9 else f"{figure(parameters / 1e6)} million"

@@ -1,0 +1,34 @@
+"""Small invented models, whose sizes can be worked out by hand."""
+
+import json
+
+from vprof.analysis.ceiling import Setup, analyse_ceiling
+from vprof.tables.model import Model
+
+DENSE = {
+    "hidden_size": 100,
+    "num_hidden_layers": 2,
+    "vocab_size": 1000,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 10,
+    "intermediate_size": 400,
+    "tie_word_embeddings": False,
+}
+MOE = {**DENSE, "num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 50}
+
+# Parameters, in both layers together.
+HEAD = 1000 * 100
+ATTENTION = 2 * 100 * (40 + 20 + 20 + 40)
+MLP = 2 * 3 * 100 * 400
+ONE_EXPERT = 2 * 3 * 100 * 50
+ROUTERS = 2 * 100 * 8
+
+
+def ceiling_of(config, measured=None, **setup):
+    model = config if isinstance(config, Model) else Model("config.json", json.dumps(config))
+    return analyse_ceiling(model, Setup(**{"gpu": "GB10", "tp": 1, **setup}), measured)
+
+
+def bytes_of(config, **setup):
+    return ceiling_of(config, **setup).parts.set_index("part")["bytes"].to_dict()
