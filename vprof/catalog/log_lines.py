@@ -31,6 +31,8 @@ _STARTUP = (
     ("loaded", r"Model loading took (?P<gib>#) Gi?B(?: memory)? and (?P<seconds>#) seconds"),
     ("loaded", r"Loading model weights took (?P<gib>#) GB"),
     ("compiling", r"Starting torch\.compile|Using cache directory: |Cache the graph (?:of|for) "),
+    ("compiling", r"Warming up model for the compilation"),
+    ("compile_saved", r"saved AOT compiled function"),
     ("traced", r"Dynamo bytecode transform time: (?P<seconds>#) s"),
     ("graph_compiled", r"Compiling a graph for .{1,80}? takes (?P<seconds>#) s"),
     ("compile_cached", r"Directly load (?:the compiled graph|AOT compilation)(?:.{1,120}? took (?P<seconds>#) s)?"),
@@ -42,7 +44,7 @@ _STARTUP = (
     ("kv_memory", r"Available KV cache memory|Memory profiling (?:results|takes)|Initial free memory # GiB, reserved"),
     ("kv_sized", r"(?:[GCX]PU )?KV cache size: |\x23 (?:GPU|CPU|cuda) blocks: "),
     ("warmed", r"[\w -]{0,60}(?:warmup|prewarm)[\w =]{0,30} (?:finished|completed?) in (?P<seconds>#) ?s"),
-    ("warming", r"Warming up (?!\d)|Pre-warming |JIT kernel warmup starting|Compile and warming up model"),
+    ("warming", r"Warming up (?!\d|done)|Pre-warming |JIT kernel warmup starting|Compile and warming up model"),
     ("warming", r"Running FlashInfer autotune"),
     ("autotune_begins", r"\[Autotuner\]: Autotuning process starts"),
     ("autotune_ends", r"\[Autotuner\]: Autotuning process ends"),
@@ -160,7 +162,7 @@ MILESTONES = {
         ("download", "weights", "downloaded"),
         ("weights", "memory_profile", "loaded"),
         ("compile", "compile", "compiling traced graph_compiled compile_cached"),
-        ("compile", "memory_profile", "compiled"),
+        ("compile", "memory_profile", "compiled compile_saved"),
         ("memory_profile", "memory_profile", "profiled graph_memory_begins graph_memory_ends"),
         ("memory_profile", "kv_cache", "kv_memory"),
         ("kv_cache", "warmup", "kv_sized"),
@@ -171,6 +173,11 @@ MILESTONES = {
     )
     for kind in kinds.split()
 }
+
+
+def order(milestone: Milestone) -> tuple[int, bool]:
+    return PHASES.index(milestone.phase), milestone.then != milestone.phase
+
 
 # The phase that a function belongs to, for tracebacks and for the plug-in's ranges.
 FUNCTIONS = {

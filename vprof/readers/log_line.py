@@ -27,7 +27,7 @@ _COLLECTOR = re.compile(
     r"| {0,3}\d{1,4}: )?"  # srun --label
     r"(?:\d{4}-[\d-]{5}T\S{8,30} (?:std(?:out|err) [FP] )?)?"  # docker logs -t, and Kubernetes' files
 )
-_TAG = re.compile(r"\[rank\d+\]: ?|\[[a-z_]{1,30}\] (?=Dynamo|Compiling|Directly|Starting torch|torch\.compile)")
+_TAG = re.compile(r"\[rank\d+\]: ?|\[[a-z_]{1,30}\] (?=Dynamo|Compil|Directly|Starting|torch\.|saved|Initial|Using)")
 _LONGEST_PREFIX = 600
 
 _PATTERNS = [(kind, re.compile(pattern)) for kind, pattern in WORDINGS]

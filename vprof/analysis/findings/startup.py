@@ -1,0 +1,201 @@
+"""What would shorten a start, and why one failed."""
+
+from collections.abc import Iterator, Sequence
+
+from vprof.analysis.findings import failed_start
+from vprof.analysis.findings.finding import Finding, ranked
+from vprof.analysis.settings import Settings
+from vprof.analysis.startup.analyse import starts_in
+from vprof.analysis.startup.attempts import Attempt
+from vprof.analysis.startup.result import Start, Startup
+from vprof.analysis.startup.timeline import bar_seconds
+from vprof.analysis.startup.words import PHASE_WORDS, duration, place
+from vprof.phrases import counted, figure
+from vprof.tables.log import Log
+
+# A phase is worth a finding from this many seconds and this share of the start, less its download.
+LARGE_S = 10
+LARGE_SHARE = 0.1
+USUAL_LAUNCH_S = 45
+FAST_DISK_GB_PER_S = 3  # a local NVMe drive
+FEW_GRAPH_SIZES = 8
+SMALLER_LARGEST_GRAPH = 32
+
+_NETWORK_FILESYSTEMS = ("NFS", "LUSTRE", "9P", "FUSE", "CIFS", "SMB", "CEPH", "GPFS", "BEEGFS")
+_FAST_LOADERS = ("'fastsafetensors'", "'runai_streamer'", "'safetensors_load_strategy': 'eager'")
+_KEEP_JIT_CACHES = "Keep ~/.cache, ~/.triton and ~/.tilelang between starts (in Docker, as volumes)."
+_PRECOMPILED = "FlashInfer's kernels come precompiled in the package flashinfer-jit-cache."
+_SLOW_IMPORTS = "Keep the Python environment or container image on a local disk: every worker imports it anew."
+_SILENT_WORK = {
+    "launch": ("Python's imports in a new process", _SLOW_IMPORTS),
+    "distributed": (
+        "a wait for another rank, or work that the platform does not log",
+        "Start all nodes together, and set NCCL_DEBUG=INFO to see NCCL's set-up.",
+    ),
+    "server": ("loading the tokenizer or processor", "If the model is downloaded, set HF_HUB_OFFLINE=1."),
+}
+
+
+def startup_findings(startup: Startup, logs: Sequence[Log], settings: Settings) -> list[Finding]:
+    logged = list(zip(startup.starts, (attempt for attempt, _ in starts_in(logs)), strict=False))
+    found = [*failed_start.nsys_troubles(logs)]
+    if logged:
+        found += [*failed_start.forked_workers(*logged[-1]), *failed_start.unfinished(*logged[-1])]
+        found += failed_start.failures(logged)
+    # How to start sooner matters little to someone who cannot start at all.
+    if (start := startup.main) and start.outcome != "failed":
+        attempt = next((attempt for other, attempt in logged if other is start), Attempt([]))
+        for rule in (_download, _weights, _compile, _jit, _warm_up, _launch, _distributed, _silence):
+            found += rule(start, attempt)
+        found += _graphs(start, settings)
+    return ranked(found)
+
+
+def _large(start: Start, *phases: str) -> float | None:
+    seconds = sum(start.phases_s[phase] for phase in phases)
+    rest_s = (start.total_s or 0) - start.phases_s["download"]
+    return seconds if seconds >= max(LARGE_S, LARGE_SHARE * rest_s) else None
+
+
+def _took(start: Start, seconds: float) -> str:
+    return f"took {duration(seconds)}, {seconds / (start.total_s or seconds):.0%} of the start"
+
+
+def _download(start: Start, attempt: Attempt) -> Iterator[Finding]:
+    if seconds := _large(start, "download"):
+        yield Finding(
+            "slow-download",
+            "startup",
+            f"Downloading the model {_took(start, seconds)}.",
+            "It happens once if the cache is kept. In Docker, add:\n  -v ~/.cache/huggingface:/root/.cache/huggingface",
+            saves_s=seconds,
+        )
+
+
+def _weights(start: Start, attempt: Attempt) -> Iterator[Finding]:
+    seconds, rate, read_s = _large(start, "weights"), start.weights_gb_per_s, start.logged_s["weights"]
+    if not seconds or (rate and rate >= FAST_DISK_GB_PER_S):
+        return
+    text = f"Loading weights {_took(start, seconds)}."
+    if rate and read_s:
+        each = " a rank" if sum(process.rank is not None for process in start.processes) > 1 else ""
+        text += f" Reading them took {duration(read_s)}, at {figure(rate)} GB/s{each}"
+        text += f"; a local NVMe drive gives about {FAST_DISK_GB_PER_S}."
+        seconds = min(seconds, read_s * (1 - rate / FAST_DISK_GB_PER_S))
+    if slowest := next((p for p in start.processes if p.rank is not None and p.rank == start.slowest_rank), None):
+        text += f" The others waited for {slowest.name}."
+    filesystem = attempt.value("checkpoint", "filesystem")
+    shared = filesystem is not None and filesystem.upper().startswith(_NETWORK_FILESYSTEMS)
+    if shared:
+        text += f" They lie on a network or shared file system ({filesystem})."
+    fix = "Keep the model on a local NVMe drive. " if shared or filesystem is None else ""
+    if any(loader in line.text for line in attempt.all("args") for loader in _FAST_LOADERS):
+        fix += "The loader is a fast one already, so what is left is a faster drive or a smaller checkpoint."
+    else:
+        fix += (
+            "Memory-mapped reads are slow over a network and on a DGX Spark. Try one of:\n"
+            "  --safetensors-load-strategy eager\n  --load-format fastsafetensors"
+        )
+    yield Finding("slow-weights", "startup", text, fix, saves_s=round(seconds, 1))
+
+
+def _compile(start: Start, attempt: Attempt) -> Iterator[Finding]:
+    if not (seconds := _large(start, "compile")):
+        return
+    if start.compile_cache == "warm":
+        yield Finding(
+            "slow-cached-compile",
+            "startup",
+            f"torch.compile {_took(start, seconds)}, though its cache was warm: the model is traced again each time.",
+            "Newer versions of vLLM cache that too. While developing, --enforce-eager skips it but slows serving.",
+            saves_s=seconds,
+        )
+    elif start.compile_cache == "cold":
+        yield Finding(
+            "cold-compile",
+            "startup",
+            f"torch.compile {_took(start, seconds)}, with nothing in its cache.",
+            "The next start with the same model, flags and version reuses ~/.cache/vllm, if that is kept. In Docker, "
+            "add:\n  -v ~/.cache/vllm:/root/.cache/vllm",
+            saves_s=seconds,
+        )
+
+
+def _jit(start: Start, attempt: Attempt) -> Iterator[Finding]:
+    missing = attempt.all("no_flashinfer_cache")
+    if seconds := _large(start, "jit"):
+        tilelang = attempt.value("jit_begins", "compiler") and not missing
+        fix = _KEEP_JIT_CACHES if tilelang else f"{_KEEP_JIT_CACHES} {_PRECOMPILED}"
+        text = f"Compiling kernels on first use {_took(start, seconds)}."
+        yield Finding("startup-jit", "startup", text, fix, saves_s=seconds)
+    elif missing:
+        text = "FlashInfer has no precompiled kernels here, so it compiles each on first use."
+        yield Finding("startup-jit", "startup", text, f"{_PRECOMPILED} {_KEEP_JIT_CACHES}")
+
+
+def _warm_up(start: Start, attempt: Attempt) -> Iterator[Finding]:
+    if not (seconds := _large(start, "memory_profile", "warmup")):
+        return
+    fix = f"The first forward passes compile and tune kernels. {_KEEP_JIT_CACHES}"
+    skips = []
+    if sum(map(bar_seconds, attempt.all("deep_gemm_bar"))) >= LARGE_S:
+        skips.append("  VLLM_DEEP_GEMM_WARMUP=skip")
+    begun, ended = attempt.all("autotune_begins"), attempt.all("autotune_ends")
+    if begun and ended and (ended[-1].time_s or 0) - (begun[0].time_s or 0) >= LARGE_S:
+        skips.append("  --no-enable-flashinfer-autotune")
+    if skips:
+        fix = "\n".join([f"{fix} You can skip some of it, at the risk of stalls or slower kernels in serving:", *skips])
+    text = f"Memory profiling and warm-up {_took(start, seconds)}."
+    yield Finding("slow-warmup", "startup", text, fix, saves_s=seconds)
+
+
+def _graphs(start: Start, settings: Settings) -> Iterator[Finding]:
+    seconds, sizes = _large(start, "graphs"), settings.capture_sizes
+    if not seconds or (sizes and len(sizes) <= FEW_GRAPH_SIZES):
+        return
+    text = f"Capturing CUDA graphs {_took(start, seconds)}"
+    kept = [1, 2, 4, 8, 16, SMALLER_LARGEST_GRAPH]
+    if sizes:
+        text += f", for {counted(len(sizes), 'batch size')} up to {sizes[-1]}"
+        seconds *= 1 - len(kept) / len(sizes)
+    yield Finding(
+        "slow-graph-capture",
+        "startup",
+        f"{text}. No cache holds them.",
+        f"Capture only the batch sizes that you serve; larger batches then run without graphs. For up to {kept[-1]} "
+        f"""tokens a step:\n  --compilation-config '{{"cudagraph_capture_sizes": {kept}}}'""",
+        saves_s=round(seconds, 1),
+    )
+
+
+def _launch(start: Start, attempt: Attempt) -> Iterator[Finding]:
+    if (seconds := _large(start, "launch")) and seconds > USUAL_LAUNCH_S:
+        text = f"Launching the processes and reading the model's config {_took(start, seconds)}."
+        fix = f"{_SLOW_IMPORTS} If the model is downloaded, HF_HUB_OFFLINE=1 saves the calls to Hugging Face."
+        yield Finding("slow-launch", "startup", text, fix, saves_s=seconds)
+
+
+def _distributed(start: Start, attempt: Attempt) -> Iterator[Finding]:
+    if (seconds := _large(start, "distributed")) and seconds > USUAL_LAUNCH_S:
+        text = f"Setting up the GPUs and connecting the ranks {_took(start, seconds)}."
+        yield Finding("slow-rendezvous", "startup", text, _SILENT_WORK["distributed"][1], saves_s=seconds)
+
+
+def _silence(start: Start, attempt: Attempt) -> Iterator[Finding]:
+    seconds = _large(start, "unexplained")
+    gap = max(start.gaps, key=lambda gap: gap.unexplained_s, default=None)
+    if not (seconds and gap):
+        return
+    usual, fix = _SILENT_WORK.get(
+        gap.during, ("a kernel compile that is not logged", f"{_KEEP_JIT_CACHES} {_PRECOMPILED}")
+    )
+    if not start.traced:
+        fix += " To see what it is, record the start:\n  vprof record --startup -- vllm serve ..."
+    yield Finding(
+        "silent-gap",
+        "startup",
+        f"The log does not explain {duration(seconds)} of the start. The longest silence is {duration(gap.seconds)} in "
+        f"{PHASE_WORDS[gap.during]}, after {place(gap.before)}. There it is often {usual}.",
+        fix,
+        saves_s=seconds,
+    )

@@ -1,0 +1,172 @@
+"""Where a start's time went, and how it ended."""
+
+from collections.abc import Iterator
+
+import pandas as pd
+
+from vprof.analysis.startup import Start, Startup, StartupDiff
+from vprof.analysis.startup.words import ACTIVITY_WORDS, PHASE_WORDS, duration, place, shortened
+from vprof.phrases import byte_size, counted, figure, listed
+from vprof.render.blocks import Bar, Bars, Block, Code, Column, Heading, Table, Text
+
+_LEAST_SHOWN_S = 0.05
+_LARGEST_PHASES = 4
+_MOST_GAPS = 5
+_MOST_IN_FULL = 5
+
+
+def startup_brief(startup: Startup) -> list[Block]:
+    if not startup.starts:
+        return []
+    start = startup.main or startup.starts[-1]
+    blocks: list[Block] = [Text(f"Startup: {_headline(start, startup)}", "strong")]
+    if bars := _bars(startup, start):
+        blocks.append(Bars(sorted(bars, key=lambda bar: -bar.share)[:_LARGEST_PHASES]))
+    return blocks
+
+
+def startup_view(startup: Startup) -> list[Block]:
+    if not startup.starts:
+        return [Text("The input holds no start. Give the server's log from its first line.")]
+    blocks: list[Block] = []
+    shown = list(startup.starts)
+    if len(shown) > 1:
+        blocks += [Heading(counted(len(shown), "start")), _overview(startup)]
+        # A restart loop is shown once.
+        kinds = {(start.outcome, start.stopped_in, start.outcome == "ready" and start.number): start for start in shown}
+        chosen = {start.number for start in (*list(kinds.values())[-_MOST_IN_FULL:], startup.main) if start}
+        shown = [start for start in shown if start.number in chosen]
+    for start in shown:
+        blocks.append(Heading("Startup" if len(startup.starts) == 1 else f"Start {start.number}"))
+        blocks += _in_full(startup, start)
+    return blocks
+
+
+def startup_diff_view(diff: StartupDiff) -> list[Block]:
+    if diff.before_s is None or diff.after_s is None:
+        return [Text("The starts cannot be compared: one run holds no timed start.", "muted")]
+    text = f"Startup: {duration(diff.before_s)} before, {duration(diff.after_s)} after"
+    if diff.change_percent is None:
+        text += f". The outcomes are {diff.before_outcome} and {diff.after_outcome}; only whole, ready starts compare."
+    else:
+        text += f" ({diff.change_percent:+.0f}%)."
+    columns = [
+        Column("phase", "phase"),
+        Column("before_s", "before s", ",.1f"),
+        Column("after_s", "after s", ",.1f"),
+        Column("change_s", "change s", "+,.1f"),
+    ]
+    return [Text(text, "strong"), Table(diff.phases.assign(phase=diff.phases["phase"].map(PHASE_WORDS)), columns)]
+
+
+def _headline(start: Start, startup: Startup | None = None) -> str:
+    after = f" after {'' if start.whole else 'at least '}{duration(start.total_s)}" if start.total_s else ""
+    phase = PHASE_WORDS.get(start.stopped_in or "")
+    if start.outcome == "ready":
+        text = f"ready{after}."
+    elif start.outcome == "crashed":
+        text = f"ready{after}, then crashed while serving." if after else "crashed while serving."
+    elif start.outcome == "failed":
+        text = f"failed{after}{f' during {phase}' if phase else ''}."
+    else:
+        text = f"unfinished{after}{f', having reached {phase}' if phase else ''}."
+    if startup and len(startup.starts) > 1:
+        text += f" This is start {start.number} of {len(startup.starts):,}."
+    return text
+
+
+def _overview(startup: Startup) -> Table:
+    rows = [
+        (start.number, start.outcome, start.total_s, PHASE_WORDS.get(start.stopped_in or ""), start.cause)
+        for start in startup.starts
+    ]
+    columns = [
+        Column("start", "start", "d"),
+        Column("outcome", "outcome"),
+        Column("seconds", "seconds", ",.0f"),
+        Column("stopped", "stopped in"),
+        Column("cause", "cause"),
+    ]
+    return Table(pd.DataFrame(rows, columns=[column.key for column in columns]), columns)
+
+
+def _in_full(startup: Startup, start: Start) -> Iterator[Block]:
+    headline = _headline(start)
+    yield Text(headline[0].upper() + headline[1:], "strong")
+    if nodes := sorted({process.node for process in start.processes if process.node and process.rank is not None}):
+        yield Text(f"On {counted(len(nodes), 'node')}: {listed(nodes)}.")
+    if start.total_s and not start.whole:
+        yield Text("The input does not show where this start began, so its first part may be missing.", "muted")
+    if start.before_log_s:
+        yield Text(f"The trace begins {duration(start.before_log_s)} before the first line, and the total.", "muted")
+    if start.cause and start.cause_line:
+        yield Text(f"The cause, at {place(start.cause_line)}:")
+        yield Code(start.cause)
+    elif start.failure_line:
+        yield Text(f"The cause is not in the log. The first sign of failure is at {place(start.failure_line)}:")
+        yield Code(shortened(start.failure_line.text))
+    if start.outcome == "failed" and start.last_step:
+        yield Text(f"The last step logged, at {place(start.last_step)}:")
+        yield Code(shortened(start.last_step.text))
+    if bars := _bars(startup, start):
+        yield Bars(bars)
+    yield from _ranks(start)
+    yield from _gaps(start)
+    if start.traced:
+        rows = [
+            (PHASE_WORDS[item.phase], ACTIVITY_WORDS[item.activity], item.seconds, item.bytes) for item in start.traced
+        ]
+        columns = [
+            Column("phase", "during"),
+            Column("activity", "the trace shows"),
+            Column("seconds", "seconds", ",.1f"),
+            Column("bytes", "moved", byte_size),
+        ]
+        yield Table(pd.DataFrame(rows, columns=[column.key for column in columns]), columns)
+    if start.outcome == "unfinished" and start.processes:
+        yield from _last_lines(start)
+
+
+def _bars(startup: Startup, start: Start) -> list[Bar]:
+    notes = {
+        "weights": f"read at {figure(start.weights_gb_per_s)} GB/s a rank" if start.weights_gb_per_s else "",
+        "compile": f"{start.compile_cache} cache" if start.compile_cache else "",
+    }
+    phases = startup.phases
+    return [
+        Bar(row.phase, PHASE_WORDS[row.phase], f"{row.seconds:,.1f} s", row.share, notes.get(row.phase, ""))
+        for row in phases[phases["start"] == start.number].itertuples()
+        if row.seconds >= _LEAST_SHOWN_S
+    ]
+
+
+def _ranks(start: Start) -> Iterator[Block]:
+    loaders = [process for process in start.processes if process.loading_s or process.weights_s]
+    if len(loaders) < 2:
+        return
+    slowest = next((p for p in loaders if p.rank is not None and p.rank == start.slowest_rank), None)
+    yield Text(f"The slowest to load was {slowest.name}." if slowest else "No rank was clearly slower to load.")
+    columns = [
+        Column("name", "process"),
+        Column("weights_s", "reading s", ",.1f"),
+        Column("loading_s", "loading in all s", ",.1f"),
+        Column("weights_gib", "GiB", ",.1f"),
+    ]
+    yield Table(pd.DataFrame([vars(process) for process in loaders]), columns)
+
+
+def _gaps(start: Start) -> Iterator[Block]:
+    for gap in sorted(start.gaps, key=lambda gap: -gap.seconds)[:_MOST_GAPS]:
+        left = f" The trace explains all but {duration(gap.unexplained_s)}." if gap.unexplained_s < gap.seconds else ""
+        yield Text(f"Silent for {duration(gap.seconds)} in {PHASE_WORDS[gap.during]}.{left} The lines on either side:")
+        yield Code("\n".join(shortened(f"{q.file}:{q.line}  {q.text}", 200) for q in (gap.before, gap.after)))
+    if len(start.gaps) > _MOST_GAPS:
+        yield Text("The shorter silences are in --json.", "muted")
+
+
+def _last_lines(start: Start) -> Iterator[Block]:
+    upcoming = f"Next should come {PHASE_WORDS[start.next_phase]}. " if start.next_phase else ""
+    yield Text(f"{upcoming}Each process's last line:")
+    rows = [(p.name, p.last_line_s, p.last_line.line, p.last_line.text) for p in start.processes if p.last_line]
+    columns = [Column("name", "process"), Column("at", "at s", ",.0f"), Column("line", "line", "d"), Column("text", "")]
+    yield Table(pd.DataFrame(rows, columns=[column.key for column in columns]), columns)
