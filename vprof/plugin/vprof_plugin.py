@@ -114,7 +114,7 @@ def _wrap(
 
     @functools.wraps(method)
     def wrapped(*args: Any, **kwargs: Any) -> Any:
-        values = (*args, *kwargs.values())
+        values = (*args, *kwargs.values()) if kwargs else args
         if before:
             _guarded(before, *values)
         pushed = label and _guarded(_begin, label, values)
@@ -204,7 +204,7 @@ class SchedulerLabels:
         self.scheduled = self.finished = 0
         parallel = scheduler.vllm_config.parallel_config
         self.pause_s = OTHER_NODES_S if getattr(parallel, "nnodes", 1) > 1 else 0
-        _wrap(scheduler, "schedule", before=self._before_schedule, after=self._after_schedule)
+        _wrap(scheduler, "schedule", after=self._after_schedule)
         _wrap(scheduler, "update_from_output", after=self._after_output)
         if window.folder:
             has_requests = scheduler.has_requests
@@ -219,14 +219,15 @@ class SchedulerLabels:
         window.tell("ready")
 
     def _draining(self) -> bool:
-        at_edge = self.window.opens_after(self.scheduled) or self.window.closes_after(self.scheduled)
-        return at_edge and self.finished < self.scheduled
+        steps = self.scheduled
+        return self.finished < steps and (self.window.opens_after(steps) or self.window.closes_after(steps))
 
-    def _before_schedule(self, *_: Any) -> None:
+    def _close_if_due(self) -> None:
         if self.finished == self.scheduled and self.window.closes_after(self.scheduled):
             self.window.close(self.pause_s)
 
     def _after_schedule(self, output: Any, *_: Any) -> None:
+        self._close_if_due()
         if output.total_num_scheduled_tokens:
             if self.window.opens_after(self.scheduled):
                 self.window.open(self.pause_s)
@@ -236,9 +237,9 @@ class SchedulerLabels:
         if not scheduled.total_num_scheduled_tokens or self.window.closed:
             return
         self.finished += 1
-        tokens = sum(len(request.new_token_ids) for client in outputs.values() for request in client.outputs)
+        tokens = sum([len(request.new_token_ids) for client in outputs.values() for request in client.outputs])
         _mark(f"output n={self.finished} tokens={tokens}")
-        self._before_schedule()
+        self._close_if_due()
 
 
 class WorkerLabels:
@@ -250,7 +251,7 @@ class WorkerLabels:
         self.starting = self.busy = False
         self.leads: bool | None = None
         self.rank = _rank_label(worker)
-        _wrap(worker, "execute_model", before=self._before_step, label=self._step_label, after=self._after_step)
+        _wrap(worker, "execute_model", label=self._step_label, after=self._after_step)
         if hasattr(worker, "sample_tokens"):
             _wrap(worker, "sample_tokens", label=lambda *_: f"sample n={self.steps}" if self.busy else None)
         for phase in PHASES:
@@ -272,30 +273,31 @@ class WorkerLabels:
             if self.window.opens_after(0):
                 self.window.tell("open")
 
-    def _before_step(self, scheduled: Any, *_: Any) -> None:
-        self.busy = False
+    def _admit(self, scheduled: Any) -> bool:
+        """Whether this step gets a number. At an edge of the window, it first waits for nsys."""
         if self.starting:  # warm-up also calls execute_model
-            return
+            return False
         if self.leads is None:
             self.leads = not self.window.heard("scheduler")
         # The head sends nothing after the window's last step, not even an empty step, until it has that step's output.
         if self.leads and self.window.closes_after(self.steps, CLOCK_SLACK_S):
             self.window.close()
         if self.window.closed or not scheduled.total_num_scheduled_tokens:
-            return
+            return False
         if self.leads and self.window.opens_after(self.steps):
             self.window.open()
-        if self.steps == self.window.skip or self.steps % RANK_EVERY_STEPS == 0:
-            _mark(self.rank)
-        self.busy = True
-        self.steps += 1
+        return True
 
     def _step_label(self, scheduled: Any, *_: Any) -> str | None:
+        self.busy = self._admit(scheduled)
         if not self.busy:
             return None
+        if self.steps == self.window.skip or self.steps % RANK_EVERY_STEPS == 0:
+            _mark(self.rank)
+        self.steps += 1
         by_request = scheduled.num_scheduled_tokens
         context = _context_requests(scheduled)
-        context_tokens = sum(by_request[request] for request in context)
+        context_tokens = sum(map(by_request.get, context))
         return (
             f"step n={self.steps} context_requests={len(context)} context_tokens={context_tokens} "
             f"generation_requests={len(by_request) - len(context)} "

@@ -109,12 +109,14 @@ class Plan:
     def arguments(self) -> list[str]:
         offered = profile_help(self.nsys)
         software = "'cuda-sw'" in offered and any(map(_SOFTWARE_TRACED_GPUS.search, gpu_names() or []))
+        trace = f"--trace={'cuda-sw' if software else 'cuda'},nvtx"
+        # Slow system calls explain a start's silent gaps. All of them would make the report a hundred times larger.
+        startup = [f"{trace},osrt", "--osrt-threshold=1000000"]
         return [
             str(self.nsys),
             "profile",
             f"--session-new={self.session}",
-            *([] if self.window.startup else ["--start-later=true"]),
-            f"--trace={'cuda-sw' if software else 'cuda'},nvtx",
+            *(startup if self.window.startup else [trace, "--start-later=true"]),
             "--cuda-graph-trace=node",
             *(["--cuda-event-trace=false"] if "--cuda-event-trace" in offered else []),
             "--sample=none",
