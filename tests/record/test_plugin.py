@@ -105,10 +105,11 @@ def test_off_it_touches_nothing(engine, monkeypatch):
     assert not engine.events
 
 
-def test_torch_stands_in_for_the_nvtx_package(engine, monkeypatch):
-    monkeypatch.setitem(sys.modules, "nvtx", None)
+@pytest.mark.parametrize("package", [None, Data(get_domain=type("DummyDomain", (), {}))])
+def test_torch_stands_in_for_an_nvtx_package_that_is_missing_or_deaf(engine, monkeypatch, package):
+    monkeypatch.setitem(sys.modules, "nvtx", package)
     nvtx = Data(range_push=engine.nvtx.push_range, range_pop=engine.nvtx.pop_range)
-    monkeypatch.setitem(sys.modules, "torch.cuda", Data(nvtx=nvtx))
+    monkeypatch.setitem(sys.modules, "torch.cuda.nvtx", nvtx)
     engine.worker()
     assert engine.labels("phase") == ["phase name=init_device"]
 

@@ -4,6 +4,7 @@ It needs nothing of vprof, is off unless VPROF_PLUGIN=1, and never synchronises 
 The ranges' names are a stored format: see docs/capture/plugin.md.
 """
 
+import contextlib
 import functools
 import importlib
 import math
@@ -55,21 +56,20 @@ def _install() -> None:
 
 
 def _nvtx_functions() -> tuple[Callable[[str], Any], Callable[[], Any]]:
-    try:
-        from nvtx import pop_range, push_range
-    except ImportError:
-        from torch.cuda import nvtx
+    with contextlib.suppress(ImportError):
+        import nvtx
 
-        return nvtx.range_push, nvtx.range_pop
-    return push_range, pop_range
+        # Under nsys 2024.3 the package, from 0.2.13 at least, believes that no profiler listens and drops every range.
+        if type(getattr(nvtx, "get_domain", object)()).__name__ != "DummyDomain":
+            return nvtx.push_range, nvtx.pop_range
+    torch_nvtx = importlib.import_module("torch.cuda.nvtx")
+    return torch_nvtx.range_push, torch_nvtx.range_pop
 
 
 def _vllm_class(name: str, *modules: str) -> Any:
     for module in modules:
-        try:
+        with contextlib.suppress(ImportError, AttributeError):
             return getattr(importlib.import_module(module), name)
-        except (ImportError, AttributeError):
-            continue
     raise LookupError(f"this vLLM has no {modules[0]}.{name}")
 
 
@@ -90,16 +90,13 @@ def _step_aside(reason: str) -> None:
     try:
         if folder := os.environ.get("VPROF_SIGNALS"):
             # Only the first of vLLM's processes can create the file, so there is one warning in all.
-            with Path(folder, "broken").open("x"):
-                pass
+            Path(folder, "broken").touch(exist_ok=False)
     except FileExistsError:
         return
     except OSError:
         pass
-    try:
+    with contextlib.suppress(OSError, ValueError):
         print(f"vprof's plug-in steps aside, and vLLM runs as it would without it ({reason})", file=sys.stderr)
-    except (OSError, ValueError):
-        return
 
 
 def _wrap(

@@ -46,7 +46,7 @@ def record(plan: Plan) -> str | None:
     if failure and (session.complete or plan.window.startup):
         say(failure)
         failure = None
-    elif not session.complete and not plan.window.startup:
+    elif session.opened and not session.complete and not plan.window.startup:
         say(f"The recording ended early, so the report holds less than the {plan.window.length} asked for.")
     return failure
 
@@ -80,6 +80,10 @@ class _Session:
         self._said: dict[str, float] = {}
         self._nsys_said = ""
 
+    @property
+    def opened(self) -> bool:
+        return "opened" in self._heard
+
     @contextlib.contextmanager
     def catching_interrupts(self) -> Iterator[None]:
         def count(*_: object) -> None:
@@ -96,7 +100,8 @@ class _Session:
 
     def run(self) -> None:
         startup = self.plan.window.startup
-        say(f"{'Recording startup' if startup else 'Starting the command under nsys'}. Output: {self.plan.folder}")
+        what = "Recording startup" if startup else "Once vLLM is ready and has load, steps will be recorded"
+        say(f"{what} in {self.plan.folder}")
         if startup:
             self._answer("opened")
         try:
@@ -118,7 +123,7 @@ class _Session:
             job.end_all(patience_s=5)
 
     def why_empty(self) -> str:
-        if "opened" in self._heard:
+        if self.opened:
             return f"nsys wrote no report. {self._nsys_said} See {self.plan.log}."
         ended = "It was interrupted" if self.interrupts else "The command ended"
         if "ready" not in self._heard or "broken" in self._heard:
@@ -137,7 +142,7 @@ class _Session:
             self.complete = self._window_is_full(job)
             if self.complete or "ending" in self._heard:
                 return
-            if "open" in self._heard and "opened" not in self._heard:
+            if "open" in self._heard and not self.opened:
                 if not self._nsys("start") and job.running and not self.interrupts:
                     raise VprofError(f"nsys could not start recording. {self._nsys_said}")
                 self._answer("opened")
@@ -172,12 +177,12 @@ class _Session:
             )
 
     def _stop_recording(self, job: Job) -> None:
-        if "opened" in self._heard:
+        if self.opened:
             say("Writing the report.")
             time.sleep(SETTLE_S)
         stopped = self._nsys("stop")  # also when it was the user who started nsys
         self._answer("closed")
-        ending = "ending" in self._heard or (not stopped and "opened" in self._heard)
+        ending = "ending" in self._heard or (not stopped and self.opened)
         linger_s = SHUTDOWN_S if ending else OTHER_NODES_S if "nodes" in self._heard else REPLY_S
         if not self.interrupts:
             self._wait(linger_s, lambda: not job.running)
