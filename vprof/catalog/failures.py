@@ -180,6 +180,7 @@ WRAPPERS = re.compile(
     r"Engine core initialization failed|WorkerProc initialization failed|Engine process failed to start"
     r"|RayTaskError|RayActorError|ActorDiedError|EngineDeadError|EngineGenerateError|Worker failed with error"
     r"|RuntimeError: (?:cancelled|Executor failed|Server process failed)|ChildFailedError"
+    r"|Engine core process \S+ died"
 )
 # These follow from another process's death.
 SIDE_EFFECTS = re.compile(

@@ -97,6 +97,7 @@ _DEATHS = (
     ("failed_to_start", r"EngineCore failed to start|WorkerProc (?:failed to start|initialization failed)"),
     ("died", r"EngineCore encountered a fatal error|WorkerProc hit an exception|AsyncLLM output_handler failed"),
     ("died", r"(?:Worker proc|Engine core proc) \S+ died unexpectedly(?: \(exit code: (?P<code>-?\d+))?"),
+    ("died", r"RayWorkerProc rank=.{1,80} died unexpectedly"),
     ("died", r"Worker \S+ pid \d+ died, exit code: (?P<code>-?\d+)"),
     ("died", r"Engine background task failed|MQLLMEngine is already dead|Error executing method"),
     ("chained", r"The above exception was the direct cause|During handling of the above exception"),

@@ -11,6 +11,7 @@ from vprof.catalog.log_lines import WORDINGS
 from vprof.tables.log import DAY_S, YEAR_S, clock_s
 
 _COLOUR = re.compile(r"(?:\x1b|\^\[|\x23033|\\u001b|\\x1b|\ufffd)\[[0-9;]{0,20}[A-Za-z]|\[[0-9;]{1,8}m")
+_COLOUR_CODE = re.compile(r"\[[0-9;]{1,8}m")  # quick to look for, and left behind where a paste loses the escape
 _TYPOGRAPHY = str.maketrans("\u2018\u2019\u201c\u201d\xa0", "''\"\" ", "\0\ufeff")
 _TIME = r"(?:0[1-9]|1[0-2])-[0-3]\d \d\d:\d\d:\d\d"
 _VLLM_STAMP = re.compile(
@@ -34,9 +35,8 @@ _PATTERNS = [(kind, re.compile(pattern)) for kind, pattern in WORDINGS]
 _UNNAMED = [re.sub(r"\(\?P<\w+>", "(?:", pattern) for _, pattern in WORDINGS]
 _ANY_WORDING = re.compile("|".join(_UNNAMED))
 # Only wordings that begin with fixed text can be looked for, quickly, behind a prefix of unknown form.
-_WORDING_INSIDE = re.compile(
-    " (?=" + "|".join(pattern for pattern in _UNNAMED if re.match(r"\w|\\\[|\(\?P?:[A-Z]", pattern)) + ")"
-)
+_OPEN_ENDED = re.compile(r"(?:\(\?:)?(?:[./]|\[[^A-Z]|\\[Sw])")
+_WORDING_INSIDE = re.compile(f" (?={'|'.join(pattern for pattern in _UNNAMED if not _OPEN_ENDED.match(pattern))})")
 NO_VALUES: Mapping[str, str] = {}
 
 
@@ -54,7 +54,7 @@ def take_apart(text: str) -> Parts:
     if text.startswith('{"log":'):  # Docker's own files
         with suppress(ValueError, RecursionError):
             text = str(json.loads(text)["log"]).rstrip().rpartition("\r")[2].encode(errors="replace").decode()
-    if "[" in text:
+    if "\x1b" in text or _COLOUR_CODE.search(text):
         text = _COLOUR.sub("", text)
     if not text.isascii() or "\0" in text:
         text = text.translate(_TYPOGRAPHY)

@@ -7,7 +7,7 @@ from vprof.analysis.findings.finding import Finding
 from vprof.analysis.startup.attempts import Attempt
 from vprof.analysis.startup.figures import same_error
 from vprof.analysis.startup.result import Start
-from vprof.analysis.startup.words import PHASE_WORDS, duration, place, shortened
+from vprof.analysis.startup.words import PHASE_WORDS, duration, during, place, shortened
 from vprof.catalog.failures import SIDE_EFFECTS, known_failure
 from vprof.phrases import counted, listed
 from vprof.tables.log import Line, Log
@@ -39,11 +39,7 @@ def failures(starts: Sequence[Logged]) -> Iterator[Finding]:
             when = f"{duration(start.served_s)} after it was ready" if start.served_s else "while serving"
             text = f"{subject} crashed {when}."
         else:
-            text = (
-                f"{subject} failed during {PHASE_WORDS[start.stopped_in]}."
-                if start.stopped_in
-                else f"{subject} failed."
-            )
+            text = f"{subject} failed{during(start.stopped_in)}."
         if len(group) > 1:
             text += f" {counted(len(group) - 1, 'later one')} ended in the same way."
         cause, fix = _cause(start, attempt) if start.cause else _no_cause(start, attempt)

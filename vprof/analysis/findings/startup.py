@@ -9,7 +9,7 @@ from vprof.analysis.startup.analyse import starts_in
 from vprof.analysis.startup.attempts import Attempt
 from vprof.analysis.startup.result import Start, Startup
 from vprof.analysis.startup.timeline import bar_seconds
-from vprof.analysis.startup.words import PHASE_WORDS, duration, place
+from vprof.analysis.startup.words import duration, during, place
 from vprof.phrases import counted, figure
 from vprof.tables.log import Log
 
@@ -26,7 +26,9 @@ _FAST_LOADERS = ("'fastsafetensors'", "'runai_streamer'", "'safetensors_load_str
 _KEEP_JIT_CACHES = "Keep ~/.cache, ~/.triton and ~/.tilelang between starts (in Docker, as volumes)."
 _PRECOMPILED = "FlashInfer's kernels come precompiled in the package flashinfer-jit-cache."
 _SLOW_IMPORTS = "Keep the Python environment or container image on a local disk: every worker imports it anew."
+_SILENT_COMPILE = ("a kernel compile that is not logged", f"{_KEEP_JIT_CACHES} {_PRECOMPILED}")
 _SILENT_WORK = {
+    "unexplained": ("a sign that lines are missing", "Give the whole log, unfiltered."),
     "launch": ("Python's imports in a new process", _SLOW_IMPORTS),
     "distributed": (
         "a wait for another rank, or work that the platform does not log",
@@ -40,14 +42,16 @@ def startup_findings(startup: Startup, logs: Sequence[Log], settings: Settings) 
     logged = list(zip(startup.starts, (attempt for attempt, _ in starts_in(logs)), strict=False))
     found = [*failed_start.nsys_troubles(logs)]
     if logged:
-        found += [*failed_start.forked_workers(*logged[-1]), *failed_start.unfinished(*logged[-1])]
+        found += failed_start.forked_workers(*logged[-1])
         found += failed_start.failures(logged)
-    # How to start sooner matters little to someone who cannot start at all.
-    if (start := startup.main) and start.outcome != "failed":
+        found += failed_start.unfinished(*logged[-1])
+    if start := startup.main:
         attempt = next((attempt for other, attempt in logged if other is start), Attempt([]))
-        for rule in (_download, _weights, _compile, _jit, _warm_up, _launch, _distributed, _silence):
-            found += rule(start, attempt)
-        found += _graphs(start, settings)
+        found += [*_download(start), *_weights(start, attempt), *_compile(start)]
+        # Someone who cannot start at all needs only what shortens the next try.
+        if start.outcome != "failed":
+            found += [*_jit(start, attempt), *_warm_up(start, attempt), *_graphs(start, settings)]
+            found += [*_launch(start), *_distributed(start), *_silence(start)]
     return ranked(found)
 
 
@@ -61,7 +65,7 @@ def _took(start: Start, seconds: float) -> str:
     return f"took {duration(seconds)}, {seconds / (start.total_s or seconds):.0%} of the start"
 
 
-def _download(start: Start, attempt: Attempt) -> Iterator[Finding]:
+def _download(start: Start) -> Iterator[Finding]:
     if seconds := _large(start, "download"):
         yield Finding(
             "slow-download",
@@ -78,8 +82,7 @@ def _weights(start: Start, attempt: Attempt) -> Iterator[Finding]:
         return
     text = f"Loading weights {_took(start, seconds)}."
     if rate and read_s:
-        each = " a rank" if sum(process.rank is not None for process in start.processes) > 1 else ""
-        text += f" Reading them took {duration(read_s)}, at {figure(rate)} GB/s{each}"
+        text += f" Reading them took {duration(read_s)}, at {figure(rate)} GB/s per GPU"
         text += f"; a local NVMe drive gives about {FAST_DISK_GB_PER_S}."
         seconds = min(seconds, read_s * (1 - rate / FAST_DISK_GB_PER_S))
     if slowest := next((p for p in start.processes if p.rank is not None and p.rank == start.slowest_rank), None):
@@ -99,7 +102,7 @@ def _weights(start: Start, attempt: Attempt) -> Iterator[Finding]:
     yield Finding("slow-weights", "startup", text, fix, saves_s=round(seconds, 1))
 
 
-def _compile(start: Start, attempt: Attempt) -> Iterator[Finding]:
+def _compile(start: Start) -> Iterator[Finding]:
     if not (seconds := _large(start, "compile")):
         return
     if start.compile_cache == "warm":
@@ -168,34 +171,32 @@ def _graphs(start: Start, settings: Settings) -> Iterator[Finding]:
     )
 
 
-def _launch(start: Start, attempt: Attempt) -> Iterator[Finding]:
+def _launch(start: Start) -> Iterator[Finding]:
     if (seconds := _large(start, "launch")) and seconds > USUAL_LAUNCH_S:
         text = f"Launching the processes and reading the model's config {_took(start, seconds)}."
         fix = f"{_SLOW_IMPORTS} If the model is downloaded, HF_HUB_OFFLINE=1 saves the calls to Hugging Face."
         yield Finding("slow-launch", "startup", text, fix, saves_s=seconds)
 
 
-def _distributed(start: Start, attempt: Attempt) -> Iterator[Finding]:
+def _distributed(start: Start) -> Iterator[Finding]:
     if (seconds := _large(start, "distributed")) and seconds > USUAL_LAUNCH_S:
         text = f"Setting up the GPUs and connecting the ranks {_took(start, seconds)}."
         yield Finding("slow-rendezvous", "startup", text, _SILENT_WORK["distributed"][1], saves_s=seconds)
 
 
-def _silence(start: Start, attempt: Attempt) -> Iterator[Finding]:
+def _silence(start: Start) -> Iterator[Finding]:
     seconds = _large(start, "unexplained")
     gap = max(start.gaps, key=lambda gap: gap.unexplained_s, default=None)
     if not (seconds and gap):
         return
-    usual, fix = _SILENT_WORK.get(
-        gap.during, ("a kernel compile that is not logged", f"{_KEEP_JIT_CACHES} {_PRECOMPILED}")
-    )
+    usual, fix = _SILENT_WORK.get(gap.during, _SILENT_COMPILE)
     if not start.traced:
         fix += " To see what it is, record the start:\n  vprof record --startup -- vllm serve ..."
     yield Finding(
         "silent-gap",
         "startup",
-        f"The log does not explain {duration(seconds)} of the start. The longest silence is {duration(gap.seconds)} in "
-        f"{PHASE_WORDS[gap.during]}, after {place(gap.before)}. There it is often {usual}.",
+        f"The log does not explain {duration(seconds)} of the start. The longest silence is {duration(gap.seconds)}"
+        f"{during(gap.during)}, after {place(gap.before)}. Silence there is often {usual}.",
         fix,
         saves_s=seconds,
     )

@@ -34,7 +34,7 @@ def analyse_startup(logs: Sequence[Log], traces: Sequence[StartupTrace] = ()) ->
         ]
         unused = [trace for trace in unused if not any(trace is other for other, _ in laid)]
         found.append(_from_log(len(found) + 1, attempt, ending, window, laid))
-    for together in _overlapping(unused):
+    for together in _overlapping([trace for trace in unused if traced.spans_alone(trace, 0)]):
         found.append(_from_traces(len(found) + 1, together))
     rows = [
         (start.number, writer.process, writer.rank, writer.node, *span)

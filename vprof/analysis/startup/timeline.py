@@ -12,11 +12,13 @@ from typing import NamedTuple
 from vprof.analysis.startup.attempts import Attempt, is_frontend
 from vprof.analysis.startup.spans import Span, flatten
 from vprof.analysis.startup.writers import Writer, Writers
-from vprof.catalog.log_lines import MILESTONES, order
+from vprof.catalog.log_lines import MILESTONES, PHASES, order
 from vprof.tables.log import Line
 
 # The shortest silence that is called unexplained. Starting a Python process is silent by nature.
-SILENCE_S = {"launch": 60, "distributed": 60, "server": 60, "memory_profile": 10, "kv_cache": 10, "warmup": 10}
+SILENCE_S = dict.fromkeys(("launch", "distributed", "server"), 60) | dict.fromkeys(
+    ("memory_profile", "kv_cache", "warmup", "unexplained"), 10
+)
 SHORTEST_DOWNLOAD_S = 10  # where a version does not log it, and it shows only as a wait before the weights are read
 
 # Where ranks differ, the one still downloading or loading holds up the rest. A compile nests inside the later phases.
@@ -36,6 +38,7 @@ _PAIRS = {
     "autotune_begins": ("autotune_ends", "warmup"),
     "graph_memory_begins": ("graph_memory_ends", "memory_profile"),
 }
+_AFTER_LOADING = PHASES[PHASES.index("compile") :]
 _LAUNCHING = ("banner", "args", "headless", "engine")
 _COMPILE_STEPS = ("traced", "graph_compiled", "compile_cached")
 
@@ -90,6 +93,8 @@ def stages(attempt: Attempt, start_s: float, end_s: float) -> list[Span]:
             phase = "launch"
         if line.kind == "loaded" and "seconds" not in line.values and not attempt.all("load_begins"):
             changes[-1] = changes[-1][0], "weights"  # the oldest versions log only the end of loading
+        if changes[-1][1] in ("launch", "distributed") and MILESTONES[line.kind].phase in _AFTER_LOADING:
+            changes[-1] = changes[-1][0], "unexplained"  # lines are missing, so the time may be any phase's
         if line.kind in ("graph_compiled", "compile_cached") and last_total_s is not None and time_s <= last_total_s:
             phase = "memory_profile"  # the compile is over, and the first forward pass runs on
         if line.kind != "platform":  # which every child process prints again

@@ -34,6 +34,10 @@ def duration(seconds: float) -> str:
     return f"{seconds:.1f} s" if 0 < seconds < 9.95 and seconds % 1 else f"{seconds:.0f} s"
 
 
+def during(phase: str | None) -> str:
+    return "" if phase in (None, "unexplained") else f" during {PHASE_WORDS[str(phase)]}"
+
+
 def place(quote: Quote) -> str:
     return f"line {quote.line:,} of {quote.file}"
 

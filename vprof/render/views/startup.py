@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import pandas as pd
 
 from vprof.analysis.startup import Start, Startup, StartupDiff
-from vprof.analysis.startup.words import ACTIVITY_WORDS, PHASE_WORDS, duration, place, shortened
+from vprof.analysis.startup.words import ACTIVITY_WORDS, PHASE_WORDS, duration, during, place, shortened
 from vprof.phrases import byte_size, counted, figure, listed
 from vprof.render.blocks import Bar, Bars, Block, Code, Column, Heading, Table, Text
 
@@ -67,7 +67,7 @@ def _headline(start: Start, startup: Startup | None = None) -> str:
     elif start.outcome == "crashed":
         text = f"ready{after}, then crashed while serving." if after else "crashed while serving."
     elif start.outcome == "failed":
-        text = f"failed{after}{f' during {phase}' if phase else ''}."
+        text = f"failed{after}{during(start.stopped_in)}."
     else:
         text = f"unfinished{after}{f', having reached {phase}' if phase else ''}."
     if startup and len(startup.starts) > 1:
@@ -129,7 +129,7 @@ def _in_full(startup: Startup, start: Start) -> Iterator[Block]:
 
 def _bars(startup: Startup, start: Start) -> list[Bar]:
     notes = {
-        "weights": f"read at {figure(start.weights_gb_per_s)} GB/s a rank" if start.weights_gb_per_s else "",
+        "weights": f"read at {figure(start.weights_gb_per_s)} GB/s per GPU" if start.weights_gb_per_s else "",
         "compile": f"{start.compile_cache} cache" if start.compile_cache else "",
     }
     phases = startup.phases
@@ -158,7 +158,7 @@ def _ranks(start: Start) -> Iterator[Block]:
 def _gaps(start: Start) -> Iterator[Block]:
     for gap in sorted(start.gaps, key=lambda gap: -gap.seconds)[:_MOST_GAPS]:
         left = f" The trace explains all but {duration(gap.unexplained_s)}." if gap.unexplained_s < gap.seconds else ""
-        yield Text(f"Silent for {duration(gap.seconds)} in {PHASE_WORDS[gap.during]}.{left} The lines on either side:")
+        yield Text(f"Silent for {duration(gap.seconds)}{during(gap.during)}.{left} The lines on either side:")
         yield Code("\n".join(shortened(f"{q.file}:{q.line}  {q.text}", 200) for q in (gap.before, gap.after)))
     if len(start.gaps) > _MOST_GAPS:
         yield Text("The shorter silences are in --json.", "muted")
