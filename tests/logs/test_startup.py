@@ -48,6 +48,7 @@ def test_a_silence_is_unexplained_and_quoted():
 
 
 def test_missing_lines_are_not_given_to_a_phase():
+    assert only_start([*LOADING, *server(weights=20)[-2:]]).phases_s["weights"] == 0
     assert phases(only_start([*server()[:3], *server(weights=20)[-2:]])) == {
         "launch": 1,
         "server": 2,

@@ -39,6 +39,7 @@ _PAIRS = {
     "graph_memory_begins": ("graph_memory_ends", "memory_profile"),
 }
 _AFTER_LOADING = PHASES[PHASES.index("compile") :]
+_CANNOT_FOLLOW = {"launch": _AFTER_LOADING, "distributed": _AFTER_LOADING, "weights": ("graphs", "server")}
 _LAUNCHING = ("banner", "args", "headless", "engine")
 _COMPILE_STEPS = ("traced", "graph_compiled", "compile_cached")
 
@@ -93,7 +94,7 @@ def stages(attempt: Attempt, start_s: float, end_s: float) -> list[Span]:
             phase = "launch"
         if line.kind == "loaded" and "seconds" not in line.values and not attempt.all("load_begins"):
             changes[-1] = changes[-1][0], "weights"  # the oldest versions log only the end of loading
-        if changes[-1][1] in ("launch", "distributed") and MILESTONES[line.kind].phase in _AFTER_LOADING:
+        if MILESTONES[line.kind].phase in _CANNOT_FOLLOW.get(changes[-1][1], ()):
             changes[-1] = changes[-1][0], "unexplained"  # lines are missing, so the time may be any phase's
         if line.kind in ("graph_compiled", "compile_cached") and last_total_s is not None and time_s <= last_total_s:
             phase = "memory_profile"  # the compile is over, and the first forward pass runs on
