@@ -28,6 +28,9 @@ PATIENCE_S = 120  # under the 300 s after which vLLM gives up on a worker
 OTHER_NODES_S = 3  # for the other nodes' nsys to start, and for their windows to end
 CLOCK_SLACK_S = 1  # a node with no scheduler takes a step that comes this late for one past the window
 
+_Args = tuple[Any, ...]
+_Hook = Callable[..., Any]
+
 _registered = False
 _broken = False
 _push: Callable[[str], Any]
@@ -49,10 +52,10 @@ def _install() -> None:
     wrapper = _vllm_class("WorkerWrapperBase", "vllm.v1.worker.worker_base", "vllm.worker.worker_base")
     scheduler = _vllm_class("Scheduler", "vllm.v1.core.sched.scheduler")
     # Instances are wrapped, not classes, since platforms and users subclass both and override methods.
-    _wrap(wrapper, "init_device", before=lambda self, *_: WorkerLabels(self.worker, window))
-    _wrap(scheduler, "__init__", after=lambda _, self, *__: SchedulerLabels(self, window))
+    _wrap(wrapper, "init_device", before=lambda args: WorkerLabels(args[0].worker, window))
+    _wrap(scheduler, "__init__", after=lambda args, _: SchedulerLabels(args[0], window))
     if window.folder:
-        _wrap(BaseProcess, "terminate", before=window.close_before_killing)
+        _wrap(BaseProcess, "terminate", before=lambda args: window.close_before_killing(args[0]))
 
 
 def _nvtx_functions() -> tuple[Callable[[str], Any], Callable[[], Any]]:
@@ -73,7 +76,7 @@ def _vllm_class(name: str, *modules: str) -> Any:
     raise LookupError(f"this vLLM has no {modules[0]}.{name}")
 
 
-def _guarded(function: Callable[..., Any], *args: Any) -> Any:
+def _guarded(function: Callable[..., Any], args: _Args = ()) -> Any:
     """The function's result. After the first exception the whole plug-in does nothing."""
     global _broken
     if _broken:
@@ -99,42 +102,33 @@ def _step_aside(reason: str) -> None:
         print(f"vprof's plug-in steps aside, and vLLM runs as it would without it ({reason})", file=sys.stderr)
 
 
-def _wrap(
-    owner: Any,
-    name: str,
-    before: Callable[..., Any] | None = None,
-    label: Callable[..., str | None] | None = None,
-    after: Callable[..., Any] | None = None,
-) -> None:
-    """Call `before(*args)`, then the method inside a range named `label(*args)`, then `after(result, *args)`."""
+def _wrap(owner: Any, name: str, before: _Hook | None = None, after: _Hook | None = None) -> None:
+    """Call `before(args)`, the method, then `after(args, result)`. `before` returns True if it began a range."""
     method = getattr(owner, name)
 
     @functools.wraps(method)
     def wrapped(*args: Any, **kwargs: Any) -> Any:
         values = (*args, *kwargs.values()) if kwargs else args
-        if before:
-            _guarded(before, *values)
-        pushed = label and _guarded(_begin, label, values)
+        began = before and _guarded(before, (values,))
         try:
             result = method(*args, **kwargs)
         finally:
-            if pushed:
+            if began is True:
                 _guarded(_pop)
         if after:
-            _guarded(after, result, *values)
+            _guarded(after, (values, result))
         return result
 
     setattr(owner, name, wrapped)
 
 
-def _begin(label: Callable[..., str | None], values: tuple[Any, ...]) -> bool:
-    if text := label(*values):
-        _push(f"vprof/1 {text}")
-    return bool(text)
+def _begin(text: str) -> bool:
+    _push(f"vprof/1 {text}")
+    return True
 
 
 def _mark(text: str) -> None:
-    _push(f"vprof/1 {text}")
+    _begin(text)
     _pop()
 
 
@@ -223,15 +217,15 @@ class SchedulerLabels:
         if self.finished == self.scheduled and self.window.closes_after(self.scheduled):
             self.window.close(self.pause_s)
 
-    def _after_schedule(self, output: Any, *_: Any) -> None:
+    def _after_schedule(self, _: _Args, output: Any) -> None:
         self._close_if_due()
         if output.total_num_scheduled_tokens:
             if self.window.opens_after(self.scheduled):
                 self.window.open(self.pause_s)
             self.scheduled += 1
 
-    def _after_output(self, outputs: dict[int, Any], scheduled: Any, *_: Any) -> None:
-        if not scheduled.total_num_scheduled_tokens or self.window.closed:
+    def _after_output(self, args: _Args, outputs: dict[int, Any]) -> None:
+        if not args[0].total_num_scheduled_tokens or self.window.closed:
             return
         self.finished += 1
         tokens = sum([len(request.new_token_ids) for client in outputs.values() for request in client.outputs])
@@ -248,18 +242,18 @@ class WorkerLabels:
         self.starting = self.busy = False
         self.leads: bool | None = None
         self.rank = _rank_label(worker)
-        _wrap(worker, "execute_model", label=self._step_label, after=self._after_step)
+        _wrap(worker, "execute_model", before=self._begin_step, after=self._after_step)
         if hasattr(worker, "sample_tokens"):
-            _wrap(worker, "sample_tokens", label=lambda *_: f"sample n={self.steps}" if self.busy else None)
+            _wrap(worker, "sample_tokens", before=lambda _: self.busy and _begin(f"sample n={self.steps}"))
         for phase in PHASES:
             if hasattr(worker, phase):
                 begin, end = (functools.partial(edge, phase) for edge in (self._begin_phase, self._end_phase))
-                _wrap(worker, phase, label=begin, after=end)
+                _wrap(worker, phase, before=begin, after=end)
         _mark(self.rank)
 
-    def _begin_phase(self, phase: str, *_: Any) -> str:
+    def _begin_phase(self, phase: str, _: _Args) -> bool:
         self.starting = True
-        return f"phase name={phase}"
+        return _begin(f"phase name={phase}")
 
     def _end_phase(self, phase: str, *_: Any) -> None:
         self.starting = False
@@ -285,23 +279,24 @@ class WorkerLabels:
             self.window.open()
         return True
 
-    def _step_label(self, scheduled: Any, *_: Any) -> str | None:
+    def _begin_step(self, args: _Args) -> bool:
+        scheduled = args[0]
         self.busy = self._admit(scheduled)
         if not self.busy:
-            return None
+            return False
         if self.steps == self.window.skip or self.steps % RANK_EVERY_STEPS == 0:
             _mark(self.rank)
         self.steps += 1
         by_request = scheduled.num_scheduled_tokens
         context = _context_requests(scheduled)
         context_tokens = sum(map(by_request.get, context))
-        return (
+        return _begin(
             f"step n={self.steps} context_requests={len(context)} context_tokens={context_tokens} "
             f"generation_requests={len(by_request) - len(context)} "
             f"generation_tokens={scheduled.total_num_scheduled_tokens - context_tokens}"
         )
 
-    def _after_step(self, *_: Any) -> None:
+    def _after_step(self, _: _Args, __: Any) -> None:
         # Asking now, while the head pauses, keeps the start of this node's nsys out of the first recorded step.
         if self.leads and self.busy and self.window.opens_after(self.steps):
             self.window.tell("open")
