@@ -1,0 +1,94 @@
+"""Which step on one rank is which on another, with no clock in common."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from vprof.analysis.rank.tables import RankTables
+from vprof.analysis.ranks import Member
+from vprof.intervals import Array
+
+_FEWEST_INTERVALS = 3
+_MOST_INTERVALS = 48
+_CLEARLY_BETTER = 0.35  # the best offset's mismatch, as a share of the next best's
+_SAME_STEP = 0.25  # of a step, where the clocks are known to agree
+_COINCIDES = 0.01  # of a step, where they are not
+
+
+@dataclass(frozen=True)
+class Pairing:
+    step_numbers: list[Array]  # for each rank, the run's number for each of its steps
+    teams: list[list[int]]  # ranks that step together; each team's steps have numbers of their own
+
+
+def pair_steps(members: Sequence[Member], tables: Sequence[RankTables]) -> Pairing:
+    numbers = [table.steps["number"].to_numpy() for table in tables]
+    if all(len(own) and (np.diff(own) > 0).all() and not np.isnan(own).any() for own in numbers):
+        shared = np.unique(np.concatenate(numbers)) if numbers else np.empty(0)
+        return Pairing([np.searchsorted(shared, own) for own in numbers], [list(range(len(tables)))])
+    ticks = [_ticks(table) + member.shift_ns for member, table in zip(members, tables, strict=True)]
+    step_numbers: list[Array] = [np.empty(0, int)] * len(tables)
+    teams: list[list[int]] = []
+    waiting, used = list(range(len(tables))), 0
+    while waiting:
+        leader, offsets = waiting[0], {waiting[0]: 0}
+        steps = tables[leader].steps
+        for other in waiting[1:]:
+            same_clock = members[leader].capture == members[other].capture
+            offset = _offset(ticks[leader], ticks[other], (steps["end_ns"] - steps["start_ns"]).median(), same_clock)
+            if offset is not None:
+                offsets[other] = offset
+        for rank, offset in offsets.items():
+            step_numbers[rank] = np.arange(len(ticks[rank])) + offset - min(offsets.values()) + used
+        used = max(int(step_numbers[rank].max(initial=used - 1)) + 1 for rank in offsets)
+        teams.append(list(offsets))
+        waiting = [rank for rank in waiting if rank not in offsets]
+    return Pairing(step_numbers, teams)
+
+
+def _ticks(table: RankTables) -> Array:
+    """An instant in each step that every rank sees at once: the end of its last collective."""
+    calls = table.collectives[table.collectives["step"] >= 0]
+    if calls.empty:
+        return table.steps["start_ns"].to_numpy(float)
+    return calls.groupby("step")["end_ns"].max().reindex(table.steps.index).to_numpy(float)
+
+
+def _offset(leader: Array, other: Array, step_ns: float, same_clock: bool) -> int | None:
+    """The leader's number for the other's first step, or None if it cannot be told."""
+    if not len(leader) or not len(other):
+        return 0 if len(leader) == len(other) else None
+    if same_clock or min(len(leader), len(other)) <= _FEWEST_INTERVALS:
+        return _by_clock(leader, other, _SAME_STEP * step_ns)
+    by_rhythm = _by_rhythm(np.diff(leader), np.diff(other))
+    return _by_clock(leader, other, _COINCIDES * step_ns) if by_rhythm is None else by_rhythm
+
+
+def _by_clock(leader: Array, other: Array, tolerance_ns: float) -> int | None:
+    known = np.flatnonzero(~np.isnan(leader))
+    if not len(known):
+        return None
+    nearest = known[np.searchsorted((leader[known][1:] + leader[known][:-1]) / 2, np.nan_to_num(other))]
+    close = np.abs(leader[nearest] - other) <= tolerance_ns
+    overlapping = (other >= np.nanmin(leader) - tolerance_ns) & (other <= np.nanmax(leader) + tolerance_ns)
+    offsets = pd.Series((nearest - np.arange(len(other)))[close]).value_counts()
+    return int(offsets.index[0]) if len(offsets) and offsets.iloc[0] > overlapping.sum() / 2 else None
+
+
+def _by_rhythm(leader: Array, other: Array) -> int | None:
+    """Ranks that wait for each other share every step's jitter, so one offset fits far better than the rest."""
+    needed = min(max(_FEWEST_INTERVALS, min(len(leader), len(other)) // 3), _MOST_INTERVALS)
+    offsets = np.arange(needed - len(other), len(leader) - needed + 1)
+    places = np.maximum(-offsets, 0)[:, None] + np.arange(_MOST_INTERVALS)
+    padding = np.full(2 * _MOST_INTERVALS, np.nan)
+    mismatch = np.abs(np.append(leader, padding)[places + offsets[:, None]] - np.append(other, padding)[places])
+    usable = (~np.isnan(mismatch)).sum(axis=1)
+    # A median that sorts the missing values last; NumPy's own is far slower.
+    costs = np.sort(mismatch, axis=1)[np.arange(len(offsets)), usable // 2 % _MOST_INTERVALS]
+    costs = np.where(usable >= _FEWEST_INTERVALS, costs, np.inf)
+    if len(costs) < 2:
+        return None
+    best, second = np.argsort(costs)[:2]
+    return int(offsets[best]) if np.isfinite(costs[second]) and costs[best] < _CLEARLY_BETTER * costs[second] else None

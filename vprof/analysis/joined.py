@@ -1,0 +1,133 @@
+"""The ranks' small tables, joined: what every analysis of a trace starts from."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import pandas as pd
+
+from vprof.analysis.comm.lateness import Lateness, find_late_rank
+from vprof.analysis.comm.matching import Matching, clock_shifts, match_collectives
+from vprof.analysis.comm.pairing import Pairing, pair_steps
+from vprof.analysis.phases import PHASES, Phase, describe_phase, main_phase
+from vprof.analysis.rank.tables import RankTables
+from vprof.analysis.ranks import Member, is_host_only
+from vprof.analysis.settings import Settings
+from vprof.analysis.steps import TokenHints, join_steps, steps_by_rank
+from vprof.tables.capture import Capture
+from vprof.tables.events import OpKind
+
+_RANK_COLUMNS = ["rank", "host", "pid", "device", "gpu", "kernels", "kernel_ns", "busy_ns", "collectives"]
+
+
+@dataclass(frozen=True, eq=False)
+class Joined:
+    captures: Sequence[Capture]
+    members: Sequence[Member]  # the ranks first
+    all_tables: Sequence[RankTables]  # for each member
+    settings: Settings
+    hints: TokenHints
+
+    @functools.cached_property
+    def ranks(self) -> list[Member]:
+        return [member for member in self.members if member.rank is not None]
+
+    @property
+    def tables(self) -> Sequence[RankTables]:
+        return self.all_tables[: len(self.ranks)]
+
+    @functools.cached_property
+    def expected_ranks(self) -> int | None:
+        sizes = [member.process.claimed_world for member in self.ranks]
+        sizes.append(self.settings.tp and self.settings.tp * (self.settings.pp or 1))
+        return max(filter(None, sizes), default=None)
+
+    @functools.cached_property
+    def pairing(self) -> Pairing:
+        return pair_steps(self.ranks, self.tables)
+
+    @functools.cached_property
+    def matching(self) -> Matching:
+        return match_collectives(self.ranks, self.tables, self.pairing, self.expected_ranks, self.settings.tp)
+
+    @functools.cached_property
+    def shifts(self) -> list[int]:
+        return clock_shifts(self.members, self.matching)
+
+    @functools.cached_property
+    def by_rank(self) -> pd.DataFrame:
+        numbers = [member.rank or 0 for member in self.ranks]
+        return steps_by_rank(numbers, self.tables, self.shifts, self.pairing, self.matching)
+
+    @functools.cached_property
+    def steps(self) -> pd.DataFrame:
+        outputs = {number: tokens for table in self.all_tables for number, tokens in table.outputs.items()}
+        # Data-parallel engines each count their own steps.
+        alone = sum(bool(table.outputs) for table in self.all_tables) == 1
+        return join_steps(
+            self.by_rank, self.matching.spoiled_steps, replace(self.hints, outputs=outputs if alone else None)
+        )
+
+    @functools.cached_property
+    def split_steps(self) -> pd.DataFrame:
+        """The rows of `by_rank` whose collectives were split, stalls aside, with the run's phase."""
+        rows = self.by_rank[(self.by_rank["split_calls"] > 0) & ~self.by_rank["step"].isin(self.matching.spoiled_steps)]
+        rows = rows[rows["step"].isin(self.steps.index[self.steps["stall"].isna()])]
+        return rows.assign(phase=rows["step"].map(self.steps["phase"]))
+
+    @functools.cached_property
+    def lateness(self) -> dict[str, Lateness | None]:
+        return {name: find_late_rank(self.split_steps[self.split_steps["phase"] == name]) for name in PHASES}
+
+    @functools.cached_property
+    def phases(self) -> dict[str, Phase | None]:
+        activity = [table.host_activity for table in self.tables]
+        pipelined = (self.settings.pp or 1) > 1
+        phases: dict[str, Phase | None] = dict.fromkeys(PHASES)
+        for name, steps in self.steps.groupby("phase"):
+            phases[name] = describe_phase(name, steps, self.by_rank, activity, self.lateness[name], pipelined)
+        return phases
+
+    @property
+    def main_phase(self) -> Phase | None:
+        return main_phase(self.phases)
+
+    @functools.cached_property
+    def rank_frame(self) -> pd.DataFrame:
+        rows = []
+        for member, table in zip(self.ranks, self.tables, strict=True):
+            process, kernels = member.process, table.totals[table.totals["kind"] == OpKind.KERNEL]
+            place = (
+                self.captures[member.capture].host or None,
+                process.pid,
+                process.device if process.device >= 0 else None,
+                process.gpu,
+            )
+            work = (
+                kernels["calls"].sum(),
+                kernels["raw_ns"].sum(),
+                table.totals["own_ns"].sum(),
+                len(table.collectives),
+            )
+            rows.append((member.rank, *place, *work))
+        return pd.DataFrame(rows, columns=_RANK_COLUMNS).astype({"device": "Int64"})
+
+    @property
+    def simulated(self) -> bool:
+        return any(capture.simulated for capture in self.captures)
+
+    @property
+    def host_only(self) -> bool:
+        return bool(self.captures) and is_host_only(self.captures)
+
+    @property
+    def gpus(self) -> list[str]:
+        return list(dict.fromkeys(member.process.gpu for member in self.ranks if member.process.gpu))
+
+    @property
+    def engine(self) -> str | None:
+        names = " ".join(
+            [*(member.process.name for member in self.ranks), *(capture.command for capture in self.captures)]
+        ).lower()
+        by_name = next((engine for engine in ("vLLM", "SGLang") if engine.lower() in names), None)
+        return next((table.engine for table in self.tables if table.engine), by_name)

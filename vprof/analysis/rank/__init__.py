@@ -1,0 +1,1 @@
+"""One rank's events to small tables. Nothing here knows of other ranks."""

@@ -1,0 +1,168 @@
+"""Steps without markers: forward passes, told apart by anchor kernels and graph launches, else by repetition."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from vprof.analysis.rank.timeline import NO_CALL, Timeline
+from vprof.catalog.anchors import Sign
+from vprof.intervals import Array
+from vprof.tables.events import OpKind
+
+_FEWEST_MODEL_KERNELS = 6  # in a forward pass; an output head or one layer's piece has fewer
+_MOST_GEMMS_IN_ATTENTION = 15  # between two piecewise graphs; an eager pass has more
+_SMALL_PASS = 0.25  # a drafter's pass is below this share of the model's
+_WHOLE_PASS = 0.9
+_FEWEST_REPEATS = 3
+_MOST_TRIES = 24
+
+
+@dataclass(frozen=True)
+class _Launches:
+    """The operations in order of launch, with those of one call (a graph's) taken together."""
+
+    time: Array
+    type_of: Array  # of its first operation
+    size: Array
+    model: Array  # counts of kernels
+    attention: Array
+    untraced_ns: Array
+    is_graph: Array
+    opens: Array
+    opens_once: Array
+    closes: Array
+    reads_back: Array
+    talks_to_host: Array
+
+
+def find_passes(timeline: Timeline) -> tuple[Array, str]:
+    """The launch times at which steps begin, and how they were found."""
+    if not len(timeline):
+        return np.empty(0, np.int64), ""
+    launches = _launches(timeline)
+    begins = _forward_passes(launches)
+    source = "anchor kernels" if (launches.opens | launches.closes).any() else "graph launches"
+    if len(begins) < _FEWEST_REPEATS and len(repeats := _repetitions(launches)):
+        begins, source = repeats, "repetition"
+    return launches.time[begins], source if len(begins) else ""
+
+
+def _launches(timeline: Timeline) -> _Launches:
+    order = np.argsort(timeline.launch, kind="stable")
+    if (timeline.call != NO_CALL).any():  # what was launched before the capture began is in no step
+        order = order[timeline.launch[order] >= timeline.events.calls["start_ns"].iloc[0]]
+    time = timeline.launch[order]
+    first = np.flatnonzero(np.diff(time, prepend=time[0] - 1))
+
+    def total(values: Array, dtype: type = np.int32) -> Array:
+        return np.add.reduceat(values[order], first, dtype=dtype)
+
+    def any_of(values: Array) -> Array:
+        return np.logical_or.reduceat(values[order], first) if values.any() else np.zeros(len(first), bool)
+
+    untraced = timeline.kind == OpKind.GRAPH
+    return _Launches(
+        time=time[first],
+        type_of=timeline.type_of[order[first]],
+        size=np.diff(first, append=len(order)).astype(np.int32),
+        model=total(timeline.is_model & ~untraced),
+        attention=total(timeline.of_type(lambda kind: kind.detail.part == "core")),
+        untraced_ns=total((timeline.end - timeline.start) * untraced, np.int64),
+        is_graph=any_of(timeline.in_graph),
+        opens=any_of(timeline.of_type(lambda kind: kind.shows(Sign.OPENS))),
+        opens_once=any_of(timeline.of_type(lambda kind: kind.shows(Sign.OPENS_ONCE))),
+        closes=any_of(timeline.of_type(lambda kind: kind.shows(Sign.CLOSES))),
+        reads_back=any_of(timeline.of_type(lambda kind: kind.name == "Memcpy DtoH")),
+        talks_to_host=any_of(timeline.of_type(lambda kind: kind.name in ("Memcpy DtoH", "Memcpy HtoD"))),
+    )
+
+
+def _forward_passes(launches: _Launches) -> Array:
+    """Cut the launches wherever a pass may end, and keep the pieces that are as large as a pass."""
+    count = len(launches.time)
+    cuts = np.concatenate([np.flatnonzero(launches.opens), np.flatnonzero(launches.closes) + 1, _graph_cuts(launches)])
+    if not len(cuts):
+        return cuts
+    pieces = np.union1d([0], cuts[cuts < count])
+    model, untraced_ns = np.add.reduceat(launches.model, pieces), np.add.reduceat(launches.untraced_ns, pieces)
+    full = (model >= _FEWEST_MODEL_KERNELS) & (model >= _SMALL_PASS * _typical(model))
+    full |= (untraced_ns > 0) & (untraced_ns >= _SMALL_PASS * _typical(launches.untraced_ns))
+    if not launches.attention.any():  # small graphs, replayed by something other than an LLM
+        full |= np.logical_or.reduceat(launches.is_graph, pieces) & ~full.any()
+    ends = np.append(pieces[1:], count)[full]
+    pieces, model = pieces[full], model[full]
+    if launches.opens_once.any():
+        # A pass with no anchor of its own is a drafter's, unless it is as large as those that have one.
+        anchored = np.diff(np.cumsum(launches.opens_once)[ends - 1], prepend=0) > 0
+        if anchored.any():
+            usual = np.median(model[anchored])
+            keep = anchored | ((model >= _WHOLE_PASS * usual) & (model <= usual / _WHOLE_PASS) & (usual > 0))
+            pieces, model = pieces[keep], model[keep]
+    if len(pieces) > 1 and pieces[0] == 0 and not launches.opens[0] and model[0] < _WHOLE_PASS * model[1:].min():
+        pieces = pieces[1:]  # the capture began in the middle of it
+    return _with_input_preparation(launches, pieces)
+
+
+def _graph_cuts(launches: _Launches) -> Array:
+    """Cuts on both sides of what lies between two graph launches, unless they are pieces of one pass."""
+    graphs = np.flatnonzero(launches.is_graph)
+    if not len(graphs):
+        return graphs
+    low, high = np.append(0, graphs + 1), np.append(graphs, len(launches.time))
+
+    def between(values: Array) -> Array:
+        running = np.append(0, np.cumsum(values))
+        return running[high] - running[low]
+
+    attention, model = between(launches.attention), between(launches.model)
+    eager_pass = model - attention > _MOST_GEMMS_IN_ATTENTION
+    eager_attention = (attention > 0) & ~eager_pass
+    same_graph = np.zeros(len(low), bool)
+    same_graph[1:-1] = (np.diff(launches.type_of[graphs]) == 0) & (np.diff(launches.size[graphs]) == 0)
+    new_inputs = (between(launches.talks_to_host) > 0) | (same_graph & (high == low))
+    whole = launches.attention[graphs] >= _FEWEST_MODEL_KERNELS
+    apart = eager_pass | (new_inputs & ~eager_attention) | np.append(whole, False) | np.append(False, whole)
+    return np.concatenate([low[apart], high[apart]])
+
+
+def _typical(sizes: Array) -> float:
+    """The size of the piece that the middle of all the work falls in, so that many small pieces do not count."""
+    sizes = np.sort(sizes[sizes > 0])
+    return float(sizes[np.searchsorted(np.cumsum(sizes), sizes.sum() / 2)]) if len(sizes) else 0.0
+
+
+def _with_input_preparation(launches: _Launches, pieces: Array) -> Array:
+    """Move each beginning back to just after the last work of the step before."""
+    in_pass = (launches.model > 0) | launches.is_graph
+    marks = np.flatnonzero(in_pass | launches.opens)
+    first_work = marks[np.searchsorted(marks, pieces)]
+    if len(anchors := np.flatnonzero(launches.opens_once)):
+        anchor = anchors[np.searchsorted(anchors, first_work, side="right") - 1]
+        first_work = np.where((anchor <= first_work) & (anchor > np.append(-1, pieces[:-1])), anchor, first_work)
+    endings = np.append(-1, np.flatnonzero(in_pass | launches.closes | launches.reads_back))
+    return np.unique(endings[np.searchsorted(endings, first_work) - 1] + 1)
+
+
+def _repetitions(launches: _Launches) -> Array:
+    """Steps as the rarest regular repetition. Layers repeat too, but hold no layers and take no input from the host."""
+    counts = np.bincount(launches.type_of)
+    _, one_of_each_count = np.unique(np.where(counts >= _FEWEST_REPEATS, counts, 0), return_index=True)
+    rare = np.isin(counts, counts[one_of_each_count][:_MOST_TRIES]) & (counts >= _FEWEST_REPEATS)
+    best, best_score = np.empty(0, np.int64), 0.0
+    for kind in np.flatnonzero(rare)[: 16 * _MOST_TRIES]:
+        places = np.flatnonzero(launches.type_of == kind)
+        lengths = np.diff(places)
+        usual = np.median(lengths)
+        regular = np.abs(lengths - usual) <= (1 - _WHOLE_PASS) * usual
+        covered = lengths[regular].sum() / len(launches.time)
+        if (
+            regular.mean() < 0.75
+            or covered < 0.5
+            or covered <= best_score * (1 if len(places) <= len(best) else _WHOLE_PASS)
+        ):
+            continue
+        model = np.add.reduceat(launches.model, places)[:-1]
+        talks = np.logical_or.reduceat(launches.talks_to_host, places)[:-1]
+        if np.median(model) > _MOST_GEMMS_IN_ATTENTION and talks.mean() >= _WHOLE_PASS:
+            best, best_score = places, covered
+    return best

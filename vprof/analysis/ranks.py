@@ -1,0 +1,115 @@
+"""Which processes are ranks, their numbers, and the clock that they share."""
+
+import itertools
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from vprof.errors import VprofError
+from vprof.tables.capture import Capture, Process
+
+_NODE_RANK = re.compile(r"--node[-_]rank[ =](\d{1,6})")
+_RANK_IN_NAME = re.compile(r"(?:_TP|Worker-)(\d{1,6})(?:_EP\d+)?$")
+_CLOCKS_MAY_DIFFER_NS = 120e9
+
+
+@dataclass(frozen=True)
+class Member:
+    """A process of the run. One that is no rank, such as the scheduler's, may still hold ranges and calls."""
+
+    rank: int | None
+    capture: int  # its place among the run's captures
+    process: Process
+    shift_ns: int  # added to its times, by the wall clocks alone, so that the run's first GPU operation is at zero
+
+
+def is_host_only(captures: Sequence[Capture]) -> bool:
+    return not any(process.launched_ops for capture in captures for process in capture.processes)
+
+
+def number_ranks(captures: Sequence[Capture], labels: Sequence[str]) -> list[Member]:
+    """The ranks in order, then the other processes."""
+    host_only = is_host_only(captures)
+    everyone = [(index, process) for index, capture in enumerate(captures) for process in capture.processes]
+    workers = [pair for pair in everyone if (pair[1].has_plugin_steps if host_only else pair[1].launched_ops)]
+    workers.sort(key=lambda pair: _place(captures[pair[0]], pair[1]))
+    _refuse_different_runs(captures, labels, workers)
+    numbers = [_claim(process) for _, process in workers]
+    if None in numbers or len(set(numbers)) < len(numbers):
+        numbers = list(range(len(workers)))
+    shifts = _shifts(captures, workers or everyone)
+    ranks = [
+        Member(rank, index, process, shifts[index]) for rank, (index, process) in zip(numbers, workers, strict=True)
+    ]
+    ranks.sort(key=lambda member: member.rank or 0)
+    # A rank's calls and ranges are its own, so its copies to another GPU make no second member.
+    seen = {(index, process.pid) for index, process in workers}
+    others = {(index, process.pid): process for index, process in everyone if (index, process.pid) not in seen}
+    return ranks + [Member(None, index, process, shifts[index]) for (index, _), process in others.items()]
+
+
+def _claim(process: Process) -> int | None:
+    if process.claimed_rank is not None and 0 <= process.claimed_rank < 1 << 20:
+        return process.claimed_rank
+    named = _RANK_IN_NAME.search(process.name)
+    return int(named[1]) if named else None
+
+
+def _place(capture: Capture, process: Process) -> tuple[int, str, int, int]:
+    node = _NODE_RANK.search(capture.command)
+    return int(node[1]) if node else 0, capture.host, process.device, process.pid
+
+
+def _span(capture: Capture, process: Process) -> tuple[int, int]:
+    origin = capture.utc_origin_ns or 0
+    return origin + (process.first_ns or 0), origin + (process.last_ns or 0)
+
+
+def _apart_ns(first: tuple[int, int], second: tuple[int, int]) -> int:
+    return max(first[0], second[0]) - min(first[1], second[1])
+
+
+def _refuse_different_runs(
+    captures: Sequence[Capture], labels: Sequence[str], workers: Sequence[tuple[int, Process]]
+) -> None:
+    for (index, process), (other_index, other) in itertools.combinations(workers, 2):
+        capture, other_capture = captures[index], captures[other_index]
+        if index == other_index:
+            continue
+        dated = capture.utc_origin_ns is not None and other_capture.utc_origin_ns is not None
+        apart_ns = _apart_ns(_span(capture, process), _span(other_capture, other)) if dated else 0
+        same_host = capture.host != "" and capture.host == other_capture.host
+        same_rank = process.claimed_rank is not None and process.claimed_rank == other.claimed_rank
+        # Nodes of one run may have clocks that are hours apart, but then they are told apart by name or by rank.
+        distinct = (capture.host and other_capture.host and not same_host) or (
+            process.claimed_rank is not None and other.claimed_rank is not None and not same_rank
+        )
+        if capture.profiler != other_capture.profiler:
+            reason = "different profilers made them"
+        elif (same_rank or (same_host and process.device == other.device)) and (
+            apart_ns > 0 or process.pid == other.pid
+        ):
+            reason = "both hold the same rank or GPU"
+        elif process.claimed_world and other.claimed_world and process.claimed_world != other.claimed_world:
+            reason = f"one is of {process.claimed_world} ranks and the other of {other.claimed_world}"
+        elif apart_ns > (24 * 3600e9 if distinct else _CLOCKS_MAY_DIFFER_NS):
+            reason = "they were recorded at different times"
+        else:
+            continue
+        raise VprofError(
+            f"{labels[index]} and {labels[other_index]} are not one run: {reason}. "
+            "Give one run at a time, or compare two with vprof diff."
+        )
+
+
+def _shifts(captures: Sequence[Capture], members: Sequence[tuple[int, Process]]) -> list[int]:
+    dated = [(index, process) for index, process in members if process.first_ns is not None]
+    origin = min(
+        (_span(captures[index], process)[0] for index, process in dated if captures[index].utc_origin_ns is not None),
+        default=0,
+    )
+    shifts = []
+    for index, capture in enumerate(captures):
+        own = [process.first_ns or 0 for other, process in dated if other == index]
+        shifts.append(-min(own, default=0) if capture.utc_origin_ns is None else capture.utc_origin_ns - origin)
+    return shifts
