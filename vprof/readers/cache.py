@@ -65,6 +65,24 @@ class Cache:
                 "Make room (vprof cache --clear), or set VPROF_CACHE to another folder."
             ) from None
 
+    def use_file(self, key: str, name: str, build: Callable[[Path], None], read: Callable[[Path], T]) -> T:
+        """For a file too large to sum at each use: it is damaged if anything has changed it since it was built."""
+
+        def stamp(entry: Path) -> Path:
+            stat = (entry / name).stat()
+            return entry / f"{stat.st_size}-{stat.st_mtime_ns}"
+
+        def build_and_stamp(entry: Path) -> None:
+            build(entry)
+            stamp(entry).touch()
+
+        def check_and_read(entry: Path) -> T:
+            if not (entry / name).exists() or not stamp(entry).exists():
+                raise DamagedEntry
+            return read(entry / name)
+
+        return self.use(key, build_and_stamp, check_and_read)
+
     def value(self, key: str, compute: Callable[[], T]) -> T:
         def build(entry: Path) -> None:
             data = pickle.dumps(compute(), pickle.HIGHEST_PROTOCOL)

@@ -1,0 +1,3 @@
+from vprof.cli.main import main
+
+main()

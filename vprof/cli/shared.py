@@ -1,0 +1,75 @@
+"""The arguments and options that commands share, declared once."""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument, Option
+
+from vprof.errors import VprofError
+
+if TYPE_CHECKING:
+    from vprof.pipeline.answers import Answers
+
+Inputs = Annotated[
+    list[str],
+    Argument(
+        metavar="INPUT...",
+        show_default=False,
+        help="Reports, traces, logs (- is stdin), a model's folder, routes, exports, or folders of these: one run.",
+    ),
+]
+Json = Annotated[bool, Option("--json", help="Print JSON.")]
+Csv = Annotated[bool, Option("--csv", help="Print the main table, whole, as CSV.")]
+
+
+def _option(metavar: str, text: str) -> Any:
+    return Option(metavar=metavar, help=text)
+
+
+@dataclass(frozen=True)
+class Shared:
+    window: Annotated[str | None, _option("A:B", "Only these seconds, counted from the first GPU operation.")] = None
+    step_range: Annotated[str | None, _option("REGEX", "The NVTX ranges that are steps.")] = None
+    batch: Annotated[int | None, _option("N", "Requests decoded together.")] = None
+    context: Annotated[int | None, _option("TOKENS", "Tokens already in each request, for the ceiling.")] = None
+    acceptance: Annotated[float | None, _option("N", "Mean acceptance length, under speculation.")] = None
+    gpu: Annotated[str | None, _option("NAME", "The GPU, such as GB10.")] = None
+    bandwidth: Annotated[float | None, _option("GB/s", "One GPU's memory bandwidth.")] = None
+    tp: Annotated[int | None, _option("N", "The tensor-parallel size.")] = None
+    ep: Annotated[int | None, _option("N", "The expert-parallel size.")] = None
+    weights: Annotated[str | None, _option("DTYPE", "The weights' type, such as fp8 or nvfp4.")] = None
+    nsys: Annotated[Path | None, _option("PATH", "The nsys to use; also VPROF_NSYS.")] = None
+    no_cache: Annotated[bool, Option("--no-cache", help="Neither read nor fill the cache.")] = False
+    dask: Annotated[str | None, _option("ADDRESS", "A Dask scheduler whose workers see the files.")] = None
+
+    def load(self, *inputs: str) -> "Answers":
+        from vprof.api import answers_of, load
+        from vprof.pipeline.workers import dask_executor
+
+        keywords = dataclasses.asdict(self)
+        if (address := keywords.pop("dask")) is None:
+            return answers_of(load(*inputs, **keywords))
+        if self.no_cache:
+            raise VprofError("--dask needs the workers' caches, so it cannot be used with --no-cache.")
+        with dask_executor(address) as executor:
+            return answers_of(load(*inputs, **keywords, executor=executor))
+
+
+def with_shared_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Offer Shared's fields as options of a command that takes `shared`."""
+    shared = inspect.signature(Shared).parameters
+    own = [parameter for name, parameter in inspect.signature(command).parameters.items() if name != "shared"]
+
+    @functools.wraps(command)
+    def run(**given: Any) -> None:
+        command(shared=Shared(**{name: given.pop(name) for name in shared}), **given)
+
+    parameters = [parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in (*own, *shared.values())]
+    run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return run

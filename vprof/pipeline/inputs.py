@@ -1,0 +1,133 @@
+"""The paths that a user gave, sorted into traces and documents."""
+
+import shutil
+import sys
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from vprof.errors import VprofError
+from vprof.nsys.find import find_nsys
+from vprof.options import Options
+from vprof.progress import warn, working
+from vprof.readers.bench import read_bench
+from vprof.readers.cache import Cache
+from vprof.readers.expert_counts import read_expert_counts
+from vprof.readers.export import open_export
+from vprof.readers.kernel_table import read_kernel_table
+from vprof.readers.kinds import Kind, folder_contents, kind_of, not_a_log
+from vprof.readers.log import read_log
+from vprof.readers.model import read_model
+from vprof.readers.nccl_tests import read_nccl_tests
+from vprof.readers.routes import read_routes
+from vprof.readers.source import Source
+from vprof.readers.traces import NSYS_KINDS, Trace
+from vprof.tables.documents import Documents
+from vprof.tables.log import Log
+
+STDIN = "-"
+_PIPE_LIMIT_BYTES = 4 << 30
+
+
+@dataclass
+class Inputs:
+    labels: list[str]
+    cache: Cache
+    scratch: "tempfile.TemporaryDirectory[str]"  # lives as long as the run does
+    files: list[Path] = field(default_factory=list)
+    traces: list[Trace] = field(default_factory=list)
+    documents: Documents = field(default_factory=Documents)
+    exported_logs: list[Log] = field(default_factory=list)
+
+
+def gather(paths: Sequence[str | Path], options: Options, local: bool = True) -> Inputs:
+    """`local`: reports are to be exported on this machine."""
+    if not paths:
+        raise VprofError("Name at least one input: a report, a trace, a log, a model's config, or a folder of these.")
+    scratch = tempfile.TemporaryDirectory(prefix="vprof-")
+    inputs = Inputs([str(path) for path in paths], Cache(Path(scratch.name) if options.no_cache else None), scratch)
+    given = [_source(path, Path(scratch.name)) for path in paths]
+    found = [[(source, kind_of(source))] if not source.path.is_dir() else folder_contents(source) for source in given]
+    everything = [pair for pairs in found for pair in pairs]
+    # vLLM writes a table of the same kernels beside each trace.
+    has_traces = any(kind in (*NSYS_KINDS, Kind.TORCH) for _, kind in everything)
+    exported = {source.path.with_suffix("") for source, kind in everything if kind in (Kind.NSYS_SQLITE, Kind.EXPORT)}
+    for asked, pairs in zip(given, found, strict=True):
+        useful = False
+        for source, kind in pairs:
+            if source.path.resolve() in inputs.files or (kind == Kind.KERNEL_TABLE and has_traces):
+                useful = True
+            elif (
+                kind == Kind.REPORT
+                and source.path.with_suffix("") in exported
+                and local
+                and not find_nsys(options.nsys)
+            ):
+                warn(f"no nsys was found, so {source.label} is read from the export beside it.")
+                useful = True
+            elif _add(inputs, source, kind, options):
+                useful = True
+            else:
+                continue
+            inputs.files.append(source.path.resolve())
+        if not useful:
+            raise (
+                asked.error("holds no report, trace, log, table or config that vprof knows.")
+                if asked.path.is_dir()
+                else not_a_log(asked)
+            )
+    if len({model.config_json for model in inputs.documents.models}) > 1:
+        first, *_, last = inputs.documents.models
+        raise VprofError(f"{first.label} and {last.label} are different models. Give one.")
+    return inputs
+
+
+def _source(path: str | Path, scratch: Path) -> Source:
+    source = Source.at(Path(path).expanduser())
+    try:
+        if str(path) != STDIN and (source.path.is_file() or source.path.is_dir()):
+            return source
+        # A pipe can be read only once, and a file's kind is told before it is read.
+        label = "stdin" if str(path) == STDIN else source.label
+        with (
+            open(sys.stdin.fileno(), "rb", closefd=False) if str(path) == STDIN else source.path.open("rb") as pipe,
+            tempfile.NamedTemporaryFile(dir=scratch, delete=False) as copy,
+            working(f"Reading {label} to its end"),
+        ):
+            while data := pipe.read(1 << 20):
+                if copy.write(data) and copy.tell() > min(_PIPE_LIMIT_BYTES, shutil.disk_usage(scratch).free):
+                    raise VprofError(
+                        f"{label}: is over the limit of {_PIPE_LIMIT_BYTES >> 30} GB for a pipe, or fills the disk."
+                    )
+        return Source(Path(copy.name), label)
+    except OSError as error:
+        raise source.error(f"cannot be read: {error.strerror}.") from None
+
+
+def _add(inputs: Inputs, source: Source, kind: Kind, options: Options) -> bool:
+    documents = inputs.documents
+    match kind:
+        case Kind.LOG:
+            with working(f"Reading {source.label}"):
+                log = read_log(source)
+            documents.logs += [log] if log else []
+            return bool(log)
+        case Kind.MODEL:
+            documents.models.append(read_model(source))
+        case Kind.ROUTES | Kind.EXPERT_COUNTS:
+            documents.expert_counts.append((read_routes if kind == Kind.ROUTES else read_expert_counts)(source))
+        case Kind.KERNEL_TABLE:
+            documents.kernel_tables.append(read_kernel_table(source))
+        case Kind.BENCH:
+            documents.benches.append(read_bench(source))
+        case Kind.NCCL_TESTS:
+            documents.links.append(read_nccl_tests(source))
+        case Kind.EXPORT:
+            with open_export(source) as export:
+                inputs.traces += [Trace(source, kind, inputs.cache, part=part) for part in range(export.capture_count)]
+                for name, items in vars(export.documents()).items():
+                    (inputs.exported_logs if name == "logs" else getattr(documents, name)).extend(items)
+        case _:
+            inputs.traces.append(Trace(source, kind, inputs.cache, options.nsys))
+    return True

@@ -1,0 +1,59 @@
+"""Rates and budgets in words and bars, for the views that share them."""
+
+from collections.abc import Mapping
+
+from vprof.analysis.phases import Phase
+from vprof.catalog.roles import ROW_LABELS
+from vprof.phrases import counted, figure, milliseconds
+from vprof.render.blocks import Bar, Bars, Block, Column, Table
+
+_TOO_SMALL = 0.0005
+_BY_BATCH = (
+    Column("requests", "batch", ","),
+    Column("steps", "steps", ","),
+    Column("mean_step_ms", "ms a step", figure),
+    Column("tokens_per_s", "tokens/s", figure),
+    Column("tokens_per_s_per_request", "per request", figure),
+)
+
+
+def steps_words(phase: Phase) -> str:
+    noun = "step" if phase.name == "unknown" else f"{phase.name} step"
+    sizes = phase.by_batch["requests"]
+    batch = f"{sizes.min()} to {sizes.max()}" if len(sizes) > 1 else phase.batch
+    return counted(phase.steps, noun) + (f" at batch {batch}" if batch and phase.name == "decode" else "")
+
+
+def rate_words(phase: Phase) -> str:
+    if phase.mean_step_ms is None:
+        return "not timed, as the capture's last step and stalls stay out of rates"
+    step = f"{milliseconds(phase.mean_step_ms)} a step"
+    if phase.tokens_per_s is None:
+        return f"{figure(phase.steps_per_s)} steps/s, {step}" if phase.steps_per_s else step
+    if phase.tokens_per_s_per_request is not None:
+        total = "" if phase.by_batch["requests"].max() == 1 else f" ({figure(phase.tokens_per_s)} in all)"
+        return f"{figure(phase.tokens_per_s_per_request)} tokens/s per request{total}, {step}"
+    kind = {"prefill": "prompt ", "mixed": "prompt and output "}.get(phase.name, "")
+    return f"{figure(phase.tokens_per_s)} {kind}tokens/s, {step}"
+
+
+def verdict_words(phase: Phase) -> str:
+    words = rate_words(phase)
+    return f"{words[0].upper()}{words[1:]}." + (
+        "" if phase.busy_share is None else f" The GPU is busy {phase.busy_share:.0%} of the time."
+    )
+
+
+def row_bars(ms_by_row: Mapping[str, float]) -> Bars:
+    total = sum(ms_by_row.values())
+    rows = sorted(ms_by_row.items(), key=lambda item: -item[1])
+    return Bars(
+        [Bar(row, ROW_LABELS[row], milliseconds(ms), ms / total) for row, ms in rows if ms > _TOO_SMALL * total]
+    )
+
+
+def budget_blocks(phase: Phase) -> list[Block]:
+    blocks: list[Block] = [row_bars(phase.budget_ms)] if phase.budget_ms else []
+    if phase.name == "decode" and len(phase.by_batch) > 1:
+        blocks.append(Table(phase.by_batch, _BY_BATCH, limit=8))
+    return blocks
