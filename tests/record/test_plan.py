@@ -9,7 +9,7 @@ import pytest
 from tests.record.support import VPROF
 from vprof.errors import VprofError
 from vprof.nsys.record import plan
-from vprof.nsys.record.plan import PLUGIN_FOLDER, Window, check_command, make_plan
+from vprof.nsys.record.plan import PLUGIN_FOLDER, Window, check_command, make_plan, prepare
 from vprof.nsys.record.script import write_script
 
 AWKWARD = ["vllm", "serve", "my model", "--speculative-config", '{"method": "it\'s $HOME"}']
@@ -61,6 +61,13 @@ def test_commands_that_nsys_cannot_see_into_are_refused(command, advice):
 def test_a_window_that_makes_no_sense_is_refused(given):
     with pytest.raises(VprofError, match=f"--{list(given)[-1]}"):
         Window(**given)
+
+
+@pytest.mark.parametrize(("command", "message"), [("A=1", "Set variables before"), ("true", "as nsys does")])
+def test_what_cannot_start_leaves_no_folder(tmp_path, command, message):
+    with pytest.raises(VprofError, match=message):
+        prepare(make_plan([command], Window(), tmp_path / "out", Path(sys.executable)))
+    assert not any(tmp_path.iterdir())
 
 
 def test_dry_run_prints_one_command_and_writes_nothing(tmp_path, nsys):

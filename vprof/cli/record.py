@@ -10,7 +10,7 @@ from vprof.errors import VprofError
 
 def record(
     command: Annotated[
-        list[str] | None, Argument(metavar="-- COMMAND...", help="The vLLM server or script.", show_default=False)
+        list[str] | None, Argument(metavar="-- COMMAND", help="The vLLM server or script.", show_default=False)
     ] = None,
     output: Annotated[
         Path | None, Option("--output", "-o", metavar="NAME", help="A new folder; by default vprof-DATE-TIME.")
@@ -51,7 +51,7 @@ def record(
     from vprof.cli.record_end import finish
 
     try:
-        finish(plan.folder, plan.name, plan.report, plan.log)
+        finish(plan.folder, plan.name, plan.report, plan.log, plan.nsys)
     except VprofError as error:
         raise VprofError(
             " ".join(filter(None, [failure, f"The recording is in {plan.folder}.", str(error)]))

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from vprof.errors import VprofError
 from vprof.nsys.find import INSTALL_HINT, find_nsys
-from vprof.nsys.probe import gpu_names, profile_help
+from vprof.nsys.probe import gpu_names, nsys_version, profile_help
 
 DEFAULT_SKIP = 20
 DEFAULT_STEPS = 100
@@ -172,6 +172,8 @@ def prepare(plan: Plan) -> None:
     if not shutil.which(plan.command[0]):
         hint = " Set variables before `vprof record`, or after `env`." if "=" in plan.command[0] else ""
         raise VprofError(f"{plan.command[0]} is not a program that can be run.{hint}")
+    if not nsys_version(plan.nsys):
+        raise VprofError(f"{plan.nsys} does not answer --version as nsys does. {INSTALL_HINT}")
     make_new_folder(plan.folder)
     plan.signals.mkdir()
 
