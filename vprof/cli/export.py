@@ -32,16 +32,21 @@ def export(
     ] = Format.SQLITE,
 ) -> None:
     """Write a run as SQLite, Parquet or a Perfetto trace."""
+    if format is Format.NSYS_SQLITE and shared.window:
+        raise VprofError("--format nsys-sqlite is the whole report, so it cannot be used with --window.")
     write_export(shared.load(*inputs), output, format)
     if format is Format.NSYS_SQLITE:
         warn(
-            f"{output} holds the recorded environment and command line, tokens included. To share a run, use --format sqlite."
+            f"{output} holds the recorded environment and command line, tokens included. "
+            "To share a run, use --format sqlite."
         )
     print(output)
 
 
 def write_export(run: "Answers", output: Path, form: Format) -> None:
-    from vprof.pipeline.frames import export_pieces, nsys_traces
+    from vprof.pipeline.export import export_pieces
+    from vprof.pipeline.frames import nsys_traces
+    from vprof.render.exports.perfetto import write_perfetto
     from vprof.render.exports.tables import write_parquet, write_sqlite
     from vprof.render.output import whole_output
 
@@ -51,5 +56,7 @@ def write_export(run: "Answers", output: Path, form: Format) -> None:
             if more:
                 raise VprofError("--format nsys-sqlite takes one report at a time.")
             trace.with_database(lambda path: shutil.copyfile(path, draft), whole=True)
+        elif form is Format.PERFETTO:
+            write_perfetto(run, draft)
         else:
             (write_parquet if form is Format.PARQUET else write_sqlite)(export_pieces(run), draft)

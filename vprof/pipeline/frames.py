@@ -1,10 +1,8 @@
-"""The run's events as frames, rank by rank, and the tables of an export."""
+"""The run's events as frames, rank by rank."""
 
-import json
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-import msgspec
 import numpy as np
 import pandas as pd
 
@@ -17,15 +15,14 @@ from vprof.pipeline.answers import Answers
 from vprof.readers.sqlite import open_database, quoted
 from vprof.readers.traces import NSYS_KINDS, Trace
 from vprof.tables.events import TABLES, Events
+from vprof.tables.export_format import SCHEMAS, Piece
 
 EVENT_FRAMES = (*OP_FRAMES, *HOST_FRAMES)
 FRAMES = ("ranks", *EVENT_FRAMES, "collectives", "steps", "budget")
-Piece = tuple[str, pd.DataFrame]
 
 _NO_EVENTS = Events(
     [], *(pd.DataFrame({name: np.empty(0, dtype) for name, dtype in table.items()}) for table in TABLES.values())
 )
-_COLLECTIVE_COLUMNS = "rank start_ns end_ns name operation backend group step ranks bytes bytes_source own_ns hidden_ns transfer_ns wait_ns"
 
 
 def pieces(answers: Answers, names: Sequence[str]) -> Iterator[Piece]:
@@ -40,10 +37,10 @@ def pieces(answers: Answers, names: Sequence[str]) -> Iterator[Piece]:
     if "collectives" in names:
         yield from (("collectives", calls) for calls in collective_frames(joined, answers.token_bytes))
         if not joined.ranks:
-            yield "collectives", pd.DataFrame(columns=_COLLECTIVE_COLUMNS.split())
+            yield "collectives", pd.DataFrame(columns=SCHEMAS["collectives"].names)
     if set(names) & set(EVENT_FRAMES):
         for index in range(len(joined.members)) or [None]:
-            yield from ((name, frame) for name, frame in _member_frames(answers, index, names).items() if name in names)
+            yield from ((name, frame) for name, frame in member_frames(answers, index, names).items() if name in names)
 
 
 def whole_frame(answers: Answers, name: str) -> pd.DataFrame:
@@ -56,7 +53,7 @@ def whole_frame(answers: Answers, name: str) -> pd.DataFrame:
     return pd.concat(parts, ignore_index=True)
 
 
-def _member_frames(answers: Answers, index: int | None, names: Sequence[str]) -> dict[str, pd.DataFrame]:
+def member_frames(answers: Answers, index: int | None, names: Sequence[str]) -> dict[str, pd.DataFrame]:
     """With no member, the frames' columns and no rows."""
     joined, events, plan, shift_ns, rank, steps, first_gpu = answers.joined, _NO_EVENTS, RankPlan(), 0, None, None, True
     if index is not None:
@@ -80,35 +77,6 @@ def _member_frames(answers: Answers, index: int | None, names: Sequence[str]) ->
         )
         frame.insert(len(frame.columns), "process", np.full(len(frame), index or 0, np.int32))
     return frames
-
-
-def export_pieces(answers: Answers) -> Iterator[Piece]:
-    yield from answers.documents.to_frames().items()
-    if not answers.traced.traces:
-        return
-    joined = answers.joined
-    shifts = {member.capture: shift for member, shift in zip(joined.members, joined.shifts, strict=True)}
-    captures = [
-        {
-            "capture": index,
-            "file": trace.source.path.name,
-            **{name: getattr(survey.capture, name) for name in ("profiler", "host", "command", "stacks", "simulated")},
-            "utc_origin_ns": survey.capture.utc_origin_ns or 0,
-            "shift_ns": shifts.get(index, 0),
-            "warnings": json.dumps(survey.capture.warnings),
-            "startup_trace": msgspec.json.encode(survey.startup).decode(),
-        }
-        for index, (trace, survey) in enumerate(zip(answers.traced.traces, answers.traced.surveys, strict=True))
-    ]
-    yield "captures", pd.DataFrame(captures)
-    described = ["pid", "device", "gpu", "name", "claimed_rank", "claimed_world"]
-    rows = [
-        (index, member.capture, member.rank, *(getattr(member.process, name) for name in described))
-        for index, member in enumerate(joined.members)
-    ]
-    processes = pd.DataFrame(rows, columns=["process", "capture", "rank", *described])
-    yield "processes", processes.astype(dict.fromkeys(("rank", "claimed_rank", "claimed_world"), "Int64"))
-    yield from pieces(answers, FRAMES)
 
 
 def nsys_traces(answers: Answers, wanted_for: str) -> list[Trace]:

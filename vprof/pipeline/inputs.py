@@ -14,7 +14,7 @@ from vprof.progress import warn, working
 from vprof.readers.bench import read_bench
 from vprof.readers.cache import Cache
 from vprof.readers.expert_counts import read_expert_counts
-from vprof.readers.export import open_export
+from vprof.readers.export import is_perfetto_export, open_export
 from vprof.readers.kernel_table import read_kernel_table
 from vprof.readers.kinds import Kind, folder_contents, kind_of, not_a_log
 from vprof.readers.log import read_log
@@ -38,7 +38,7 @@ class Inputs:
     files: list[Path] = field(default_factory=list)
     traces: list[Trace] = field(default_factory=list)
     documents: Documents = field(default_factory=Documents)
-    exported_logs: list[Log] = field(default_factory=list)
+    exported_logs: list[Log] = field(default_factory=list)  # the output that was inside the exported reports
 
 
 def gather(paths: Sequence[str | Path], options: Options, local: bool = True) -> Inputs:
@@ -49,10 +49,15 @@ def gather(paths: Sequence[str | Path], options: Options, local: bool = True) ->
     inputs = Inputs([str(path) for path in paths], Cache(Path(scratch.name) if options.no_cache else None), scratch)
     given = [_source(path, Path(scratch.name)) for path in paths]
     found = [[(source, kind_of(source))] if not source.path.is_dir() else folder_contents(source) for source in given]
+    found = [_without_perfetto(pairs) for pairs in found]
     everything = [pair for pairs in found for pair in pairs]
     # vLLM writes a table of the same kernels beside each trace.
     has_traces = any(kind in (*NSYS_KINDS, Kind.TORCH) for _, kind in everything)
-    exported = {source.path.with_suffix("") for source, kind in everything if kind in (Kind.NSYS_SQLITE, Kind.EXPORT)}
+    exported = {
+        (source.path.parent if source.path.suffix == ".parquet" else source.path).with_suffix("")
+        for source, kind in everything
+        if kind in (Kind.NSYS_SQLITE, Kind.EXPORT)
+    }
     for asked, pairs in zip(given, found, strict=True):
         useful = False
         for source, kind in pairs:
@@ -77,10 +82,27 @@ def gather(paths: Sequence[str | Path], options: Options, local: bool = True) ->
                 if asked.path.is_dir()
                 else not_a_log(asked)
             )
+    # Last, so that a file outranks its copy in an export.
+    for source in {source.path.resolve(): source for source, kind in everything if kind == Kind.EXPORT}.values():
+        _add_exported_documents(inputs, source)
     if len({model.config_json for model in inputs.documents.models}) > 1:
         first, *_, last = inputs.documents.models
         raise VprofError(f"{first.label} and {last.label} are different models. Give one.")
     return inputs
+
+
+def _without_perfetto(pairs: list[tuple[Source, Kind]]) -> list[tuple[Source, Kind]]:
+    kept = [(source, kind) for source, kind in pairs if not (kind == Kind.TORCH and is_perfetto_export(source))]
+    if pairs and not kept:
+        raise pairs[0][0].error("is vprof's export for Perfetto, which is no input. Export with --format sqlite.")
+    return kept
+
+
+def _add_exported_documents(inputs: Inputs, source: Source) -> None:
+    with open_export(source) as export:
+        inputs.documents.add_exported(export.documents(), source.label)
+        Documents(inputs.exported_logs).add_exported(export.documents(embedded_logs=True), source.label)
+        inputs.files += [path.resolve() for path in export.files]
 
 
 def _source(path: str | Path, scratch: Path) -> Source:
@@ -126,8 +148,6 @@ def _add(inputs: Inputs, source: Source, kind: Kind, options: Options) -> bool:
         case Kind.EXPORT:
             with open_export(source) as export:
                 inputs.traces += [Trace(source, kind, inputs.cache, part=part) for part in range(export.capture_count)]
-                for name, items in vars(export.documents()).items():
-                    (inputs.exported_logs if name == "logs" else getattr(documents, name)).extend(items)
         case _:
             inputs.traces.append(Trace(source, kind, inputs.cache, options.nsys))
     return True

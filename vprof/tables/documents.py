@@ -1,28 +1,24 @@
-"""The inputs of a run other than traces, and the flat tables in which an export carries them."""
+"""The inputs of a run other than traces, and the tables in which an export carries them."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping
+import json
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import pandas as pd
 
+from vprof.redact import MASK, redact
 from vprof.tables.bench import LINK_SIZES, Bench, LinkTest
 from vprof.tables.experts import EXPERT_COUNTS, ExpertCounts
+from vprof.tables.export_format import Piece
 from vprof.tables.kernel_table import KERNEL_SUMS, KernelTable
 from vprof.tables.log import Log
-from vprof.tables.model import Model
+from vprof.tables.model import TENSORS, Model
 
-DOCUMENT_TABLES = (
-    "log_lines",
-    "log_stats",
-    "model",
-    "model_tensors",
-    "expert_counts",
-    "kernel_tables",
-    "link_tests",
-    "benchmarks",
-)
+Document = Log | Model | ExpertCounts | KernelTable | LinkTest | Bench
+
+_LOG_COLUMNS = {"number": "line", "process": "process_name", "values": "fields"}
 
 
 @dataclass
@@ -37,64 +33,116 @@ class Documents:
     def __bool__(self) -> bool:
         return any(vars(self).values())
 
-    def to_frames(self) -> dict[str, pd.DataFrame]:
-        """`input` numbers the files of each kind, as two may have one name."""
-        logs = [log.to_frames() for log in self.logs]
-        parts = {
-            **{name: [frames[name] for frames in logs] for name in ("log_lines", "log_stats")},
-            **{name: [frame] for model in self.models[:1] for name, frame in model.to_frames().items()},
-            "expert_counts": [
-                item.counts.assign(file=item.label, top_k=item.top_k or 0) for item in self.expert_counts
-            ],
-            "kernel_tables": [
-                item.kernels.assign(
-                    file=item.label, rank=-1 if item.rank is None else item.rank, unlisted_ns=item.unlisted_ns
-                )
-                for item in self.kernel_tables
-            ],
-            "link_tests": [item.sizes.assign(file=item.label) for item in self.links],
-            "benchmarks": [pd.DataFrame([dataclasses.asdict(item)]) for item in self.benches],
-        }
-        return {
-            name: pd.concat([frame.assign(input=number) for number, frame in enumerate(frames)], ignore_index=True)
-            for name, frames in parts.items()
-            if frames
-        }
+    def add_exported(self, exported: "Documents", export_label: str) -> None:
+        """Take what is not here yet. Each node may have called its file the same, and names tell files apart."""
+        for kind, items in vars(exported).items():
+            own = getattr(self, kind)
+            labels, known = {item.label for item in own}, [_content(item) for item in own if items]
+            own += [
+                _relabelled(item, f"{export_label}:{item.label}") if item.label in labels else item
+                for item in items
+                if not known or _content(item) not in known
+            ]
+
+    def pieces(self, embedded_logs: bool) -> Iterator[Piece]:
+        """`embedded_logs`: they are the output inside reports, which a log file outranks."""
+        for number, item in enumerate(item for items in vars(self).values() for item in items):
+            for name, frame in _tables(item).items():
+                yield name, frame.assign(input=number, file=item.label, embedded=embedded_logs)
 
     @classmethod
-    def from_frames(cls, frames: Mapping[str, pd.DataFrame]) -> "Documents":
+    def from_tables(cls, table: Callable[[str], pd.DataFrame], embedded_logs: bool) -> "Documents":
+        """The inverse of `pieces`. Unknown text is empty, and an unknown number is NaN."""
+
         def each(name: str) -> Iterator[tuple[pd.DataFrame, Any]]:
-            for _, rows in frames[name].groupby("input") if name in frames else ():
-                yield rows.reset_index(drop=True), rows.iloc[0]
+            for _, rows in table(name).groupby("input"):
+                yield rows, rows.iloc[0]
 
-        def typed(rows: pd.DataFrame, columns: Mapping[str, str]) -> pd.DataFrame:
-            return rows[list(columns)].astype(columns)
+        def part(name: str, about: Any) -> pd.DataFrame:
+            return table(name)[table(name)["input"] == about["input"]]
 
-        stats = frames.get("log_stats")
-        models = {name: frames[name].drop(columns="input") for name in ("model", "model_tensors") if name in frames}
+        logs = [
+            _log(about["file"], part("log_lines", about), part("log_stats", about))
+            for _, about in each("logs")
+            if about["embedded"] == embedded_logs
+        ]
+        if embedded_logs:
+            return cls(logs)
         return cls(
+            logs,
+            [_model(about, _typed(part("model_tensors", about), TENSORS)) for _, about in each("model")],
             [
-                Log.from_frames({"log_lines": rows, "log_stats": stats[stats["input"] == first["input"]]})
-                for rows, first in each("log_lines")
-                if stats is not None
-            ],
-            [Model.from_frames(models)] if models else [],
-            [
-                ExpertCounts(first["file"], typed(rows, EXPERT_COUNTS), int(first["top_k"]) or None)
-                for rows, first in each("expert_counts")
+                ExpertCounts(about["file"], _typed(rows, EXPERT_COUNTS), _whole(about["top_k"]))
+                for rows, about in each("expert_counts")
             ],
             [
-                KernelTable(
-                    first["file"],
-                    typed(rows, KERNEL_SUMS),
-                    None if first["rank"] < 0 else int(first["rank"]),
-                    int(first["unlisted_ns"]),
-                )
-                for rows, first in each("kernel_tables")
+                KernelTable(about["file"], _typed(rows, KERNEL_SUMS), _whole(about["rank"]), int(about["unlisted_ns"]))
+                for rows, about in each("kernel_tables")
             ],
-            [LinkTest(first["file"], typed(rows, LINK_SIZES)) for rows, first in each("link_tests")],
-            [
-                Bench(**rows.drop(columns="input").dropna(axis=1).to_dict("records")[0])
-                for rows, _ in each("benchmarks")
-            ],
+            [LinkTest(about["file"], _typed(rows, LINK_SIZES)) for rows, about in each("link_tests")],
+            [_bench(about) for _, about in each("benchmarks")],
         )
+
+
+def _tables(item: Document) -> dict[str, pd.DataFrame]:
+    match item:
+        case Log():
+            lines, stats = (item.to_frames()[name].drop(columns="log") for name in ("log_lines", "log_stats"))
+            # Through text, so that a logged 12.9 is not 12.899999618.
+            logged = {name: stats[name].astype(str).astype(float) for name in stats.select_dtypes("float32")}
+            frames = {"logs": pd.DataFrame(index=[0]), "log_lines": lines, "log_stats": stats.assign(**logged)}
+            return {name: frame.rename(columns=_LOG_COLUMNS) for name, frame in frames.items()}
+        case Model():
+            config = json.dumps(json.loads(item.config_json, object_hook=_without_secrets))
+            about = {"config": config, "unread_shards": item.unread_shards}
+            return {"model": pd.DataFrame([about]), "model_tensors": item.tensors}
+        case ExpertCounts():
+            return {"expert_counts": item.counts.assign(top_k=item.top_k)}
+        case KernelTable():
+            return {"kernel_tables": item.kernels.assign(rank=item.rank, unlisted_ns=item.unlisted_ns)}
+        case LinkTest():
+            return {"link_tests": item.sizes}
+        case Bench():
+            return {"benchmarks": pd.DataFrame([vars(item)]).drop(columns="label")}
+
+
+def _without_secrets(fields: dict[str, Any]) -> dict[str, Any]:
+    """transformers saves the arguments that a model was loaded with, a `token` among them."""
+    secret = {key for key, value in fields.items() if isinstance(value, str) and MASK in redact(f"{key}={value}")}
+    return fields | dict.fromkeys(secret, MASK)
+
+
+def _content(item: Document) -> list[str]:
+    return [frame.to_json(orient="values", double_precision=6) for frame in _tables(item).values()]
+
+
+def _relabelled(item: Document, label: str) -> Document:
+    if isinstance(item, Log):
+        return dataclasses.replace(item, label=label, lines=tuple(line._replace(log=label) for line in item.lines))
+    return dataclasses.replace(item, label=label)
+
+
+def _log(label: str, lines: pd.DataFrame, stats: pd.DataFrame) -> Log:
+    names = {exported: own for own, exported in _LOG_COLUMNS.items()}
+    frames = {"log_lines": lines.assign(log=label, from_vllm=True), "log_stats": stats}
+    log = Log.from_frames({name: frame.rename(columns=names) for name, frame in frames.items()})
+    return dataclasses.replace(log, label=label, from_vllm=True)
+
+
+def _model(about: Any, tensors: pd.DataFrame) -> Model:
+    if not isinstance(json.loads(about["config"]), dict):
+        raise ValueError("the model's config is not a JSON object")
+    return Model(about["file"], about["config"], tensors, about["unread_shards"] or None)
+
+
+def _bench(about: Any) -> Bench:
+    figures = {name: float(value) for name, value in about["tokens_per_s":].dropna().items()}  # type: ignore[misc]
+    return Bench(about["file"], about["kind"], about["model"] or None, _whole(about["concurrency"]), **figures)
+
+
+def _typed(rows: pd.DataFrame, columns: Mapping[str, str]) -> pd.DataFrame:
+    return rows[list(columns)].astype(columns).reset_index(drop=True)
+
+
+def _whole(value: Any) -> int | None:
+    return None if pd.isna(value) else int(value)

@@ -1,7 +1,7 @@
 """A run's tables as SQLite or Parquet, and SQL over them."""
 
-import json
 import sqlite3
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, closing
 from pathlib import Path
@@ -9,15 +9,18 @@ from pathlib import Path
 import pandas as pd
 import pyarrow as pa
 import sqlite_utils
+from pyarrow import compute
 
 from vprof import __version__
 from vprof.errors import VprofError
-from vprof.pipeline.frames import Piece
-from vprof.readers.export import FORMAT_VERSION, HEADER_TABLE
 from vprof.readers.sqlite import quoted
+from vprof.tables.export_format import FORMAT_VERSION, HEADER_TABLE, SCHEMAS, UNKNOWN, Piece, rows_frame
 
-_INDEXED = (("rank", "start_ns"), ("name",), ("step",))
+# None on names: it would hold each long name once more, and double the file.
+_INDEXED = (("rank", "start_ns"), ("step",), ("input", "line"))
 _BATCH_ROWS = 100_000
+
+Batch = tuple[str, pa.Table]
 
 
 def write_sqlite(pieces: Iterable[Piece], path: Path) -> None:
@@ -25,10 +28,9 @@ def write_sqlite(pieces: Iterable[Piece], path: Path) -> None:
         with closing(sqlite3.connect(path)) as connection:
             # The file takes its name only once it is whole, so it needs no journal.
             connection.executescript("PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF")
-            database = _fill(connection, _with_header(pieces))
-            for table in database.tables:
+            for table in _fill(connection, _in_format(pieces)).tables:
                 for columns in _INDEXED:
-                    if {"start_ns", *columns} <= set(table.columns_dict):
+                    if set(columns) <= set(table.columns_dict):
                         table.create_index(columns)
     except sqlite3.OperationalError as error:
         raise OSError(None, str(error)) from None
@@ -39,19 +41,19 @@ def write_parquet(pieces: Iterable[Piece], folder: Path) -> None:
 
     with ExitStack() as stack:
         writers: dict[str, parquet.ParquetWriter] = {}
-        for name, frame in _with_header(pieces):
-            table = _arrow(frame)
+        for name, table in _in_format(pieces):
             if name not in writers:
                 writer = parquet.ParquetWriter(
                     folder / f"{name}.parquet", table.schema, compression="zstd", write_page_checksum=True
                 )
                 writers[name] = stack.enter_context(writer)
-            writers[name].write_table(table.cast(writers[name].schema))
+            if len(table):
+                writers[name].write_table(table)
 
 
 def query(pieces: Iterable[Piece], sql: str, parameters: Iterable[object], tables: Iterable[str]) -> pd.DataFrame:
     with closing(sqlite3.connect(":memory:")) as connection:
-        _fill(connection, pieces)
+        _fill(connection, (batch for name, frame in pieces for batch in _batches(name, frame)))
         connection.execute("PRAGMA query_only = ON")
         try:
             cursor = connection.execute(sql, list(parameters))
@@ -60,43 +62,43 @@ def query(pieces: Iterable[Piece], sql: str, parameters: Iterable[object], table
             raise VprofError(f"the query failed: {error}. The tables are {', '.join(tables)}.") from None
 
 
-def _with_header(pieces: Iterable[Piece]) -> Iterator[Piece]:
-    names = set()
+def _in_format(pieces: Iterable[Piece]) -> Iterator[Batch]:
+    """The format's columns and no others, then the header."""
+    row_counts: Counter[str] = Counter()
     for name, frame in pieces:
-        names.add(name)
-        yield name, frame
-    header = {"format_version": FORMAT_VERSION, "vprof_version": __version__, "tables": json.dumps(sorted(names))}
-    yield HEADER_TABLE, pd.DataFrame([header])
+        row_counts[name] += len(frame)
+        yield from _batches(name, frame[SCHEMAS[name].names])
+    header = [(FORMAT_VERSION, __version__, name, row_counts[name]) for name in SCHEMAS if name in row_counts]
+    yield from _batches(HEADER_TABLE, rows_frame(HEADER_TABLE, [*header]))
 
 
-def _fill(connection: sqlite3.Connection, pieces: Iterable[Piece]) -> sqlite_utils.Database:
+def _batches(name: str, frame: pd.DataFrame) -> Iterator[Batch]:
+    """One at least. They are small because each row spells out a name that the frame holds once."""
+    known = SCHEMAS[name]
+    for low in range(0, max(len(frame), 1), _BATCH_ROWS):
+        columns = {}
+        for key, values in frame.iloc[low : low + _BATCH_ROWS].items():
+            column = pa.array(values, from_pandas=True)
+            column = column.cast(known.field(key).type) if key in known.names else column
+            if (unknown := "" if column.type == pa.string() else UNKNOWN.get(key)) is not None:
+                column = compute.if_else(compute.equal(column, unknown), None, column)
+            columns[key] = column
+        yield name, pa.table(columns)
+
+
+def _fill(connection: sqlite3.Connection, batches: Iterable[Batch]) -> sqlite_utils.Database:
     database = sqlite_utils.Database(connection)
-    for name, frame in pieces:
-        table = _arrow(frame)
-        types = {
-            field.name: float if pa.types.is_floating(field.type) else str if field.type == pa.string() else int
-            for field in table.schema
-        }
+    for name, table in batches:
+        types = {field.name: {pa.float64(): float, pa.string(): str}.get(field.type, int) for field in table.schema}
         database.create_table(name, types, if_not_exists=True)
         # Straight to the driver: sqlite-utils takes a dict for each row, which is many times slower.
         insert = f"INSERT INTO {quoted(name)} VALUES ({', '.join('?' * len(types))})"
         with connection:
             connection.execute("SAVEPOINT piece")
-            for batch in table.to_batches(_BATCH_ROWS):
-                connection.executemany(insert, zip(*map(_values, batch.columns), strict=True))
+            connection.executemany(insert, zip(*map(_values, table.columns), strict=True))
             connection.execute("RELEASE piece")
     return database
 
 
-def _values(column: pa.Array) -> list[object]:
-    return column.to_pylist() if column.null_count else column.to_numpy(zero_copy_only=False).tolist()
-
-
-def _arrow(frame: pd.DataFrame) -> pa.Table:
-    """With every kind of text as plain strings, so that all the pieces of a table agree."""
-    table = pa.Table.from_pandas(frame, preserve_index=False)
-    numeric = (pa.types.is_integer, pa.types.is_floating, pa.types.is_boolean)
-    fields = [
-        (field.name, field.type if any(test(field.type) for test in numeric) else pa.string()) for field in table.schema
-    ]
-    return table.cast(pa.schema(fields))
+def _values(column: pa.ChunkedArray) -> list[object]:
+    return column.to_pandas(integer_object_nulls=True).to_numpy(object, na_value=None).tolist()
