@@ -1,9 +1,10 @@
-"""The front door: load(), Run, scaling() and diff()."""
+"""The front door: load(), Run, scaling(), diff() and recipe()."""
 
 import os
 import re
 from collections.abc import Iterable, Sequence
 from concurrent.futures import Executor
+from contextlib import nullcontext
 from functools import cached_property
 from pathlib import Path
 
@@ -35,6 +36,9 @@ class Run:
 
     def __repr__(self) -> str:
         return f"<vprof.Run of {self._answers.label}>"
+
+    def _repr_html_(self) -> str:
+        return _as_html(self.summary())
 
     @cached_property
     def ranks(self) -> pd.DataFrame:
@@ -156,11 +160,35 @@ def diff(before: Run | PathLike, after: Run | PathLike) -> Diff:
     return compare.compare(answers_of(before), answers_of(after))
 
 
+def recipe(
+    name: str,
+    *inputs: PathLike,
+    arguments: Sequence[str] = (),
+    output: PathLike | None = None,
+    nsys: PathLike | None = None,
+    dask: str | None = None,
+) -> dict[str, pd.DataFrame]:
+    """The tables of one of NVIDIA's `nsys recipe`s, by name. `output` is a new folder in which to keep its files."""
+    from vprof.pipeline.recipes import recipe_tables
+    from vprof.render.output import whole_output
+
+    paths = [os.fspath(path) for path in inputs]
+    with nullcontext() if output is None else whole_output(Path(output), map(Path, paths), folder=True) as draft:
+        return recipe_tables(name, paths, arguments, draft, None if nsys is None else Path(nsys), dask)
+
+
 def answers_of(run: Run | PathLike) -> Answers:
     return (run if isinstance(run, Run) else load(run))._answers
 
 
+def _as_html(result: Result) -> str:
+    from vprof.render.html.markup import as_html
+
+    return as_html(view_of(result))
+
+
 # Results know nothing of rendering, so it is here that they learn to show themselves.
-_DISPLAY = {"__str__": lambda result: as_text(view_of(result))}
-for _name, _method in _DISPLAY.items():
-    setattr(Result, _name, _method)
+_DISPLAY = {"__repr__": lambda result: as_text(view_of(result)), "_repr_html_": _as_html}
+for _kind in Result.__subclasses__():  # each has a dataclass's own repr, which would hide one on Result
+    for _name, _method in _DISPLAY.items():
+        setattr(_kind, _name, _method)

@@ -4,6 +4,7 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option
 
+from vprof.cli.report import Html, write_page
 from vprof.cli.shared import Json, Shared, with_shared_options
 from vprof.errors import VprofError
 from vprof.progress import warn
@@ -17,6 +18,7 @@ def scaling(
     shared: Shared,
     runs: Annotated[list[str], Argument(metavar="RUN RUN...", help="A file or a folder for each TP size.")],
     tp_sizes: Annotated[str | None, Option(metavar="1,2,4", help="Each run's TP size, in their order.")] = None,
+    html: Html = None,
     json: Json = False,
 ) -> None:
     """Why more GPUs are not that much faster: speed-up, and the shortfall by budget row."""
@@ -27,7 +29,13 @@ def scaling(
         sizes = None if tp_sizes is None else [int(size) for size in tp_sizes.split(",")]
     except ValueError:
         raise VprofError(f"--tp-sizes takes whole numbers, as in 1,2,4, not {tp_sizes}.") from None
-    print_result(scale([shared.load(run) for run in runs], sizes), json)
+    loaded = [shared.load(run) for run in runs]
+    result = scale(loaded, sizes)
+    if html:
+        from vprof.render.html.report import scaling_page
+
+        write_page(html, loaded, lambda: scaling_page(result))
+    print_result(result, json)
 
 
 @with_shared_options
@@ -38,6 +46,7 @@ def diff(
     fail_above: Annotated[
         float | None, Option(metavar="PERCENT", help="Exit 1 if a phase got slower by more than this.")
     ] = None,
+    html: Html = None,
     json: Json = False,
 ) -> None:
     """What changed between two runs, or two starts."""
@@ -46,7 +55,12 @@ def diff(
 
     if fail_above is not None and not 0 <= fail_above < float("inf"):
         raise VprofError(f"--fail-above takes a percentage of 0 or more, not {fail_above}.")
-    result = compare(shared.load(before), shared.load(after))
+    loaded = [shared.load(before), shared.load(after)]
+    result = compare(*loaded)
+    if html:
+        from vprof.render.html.report import diff_page
+
+        write_page(html, loaded, lambda: diff_page(result))
     print_result(result, json)
     if fail_above is None:
         return

@@ -1,0 +1,135 @@
+"""The report's figures, in matplotlib.
+
+Each draws on `ax`, or on a new figure, and returns the Axes. VprofError says why the inputs cannot give a figure.
+"""
+
+import math
+from collections.abc import Callable
+from typing import TypeVar
+
+from matplotlib.axes import Axes
+from matplotlib.patches import Patch
+from matplotlib.transforms import ScaledTranslation
+
+from vprof.analysis.diff import Diff
+from vprof.analysis.scaling import Scaling
+from vprof.api import Run, answers_of
+from vprof.errors import VprofError
+from vprof.pipeline.answers import Answers
+from vprof.render.plots import comm as _comm
+from vprof.render.plots import compare as _compare
+from vprof.render.plots import model as _model
+from vprof.render.plots import startup as _startup
+from vprof.render.plots import steps as _steps
+from vprof.render.plots.chart import Chart
+
+__all__ = [
+    "budget",
+    "ceiling",
+    "comm",
+    "diff",
+    "experts",
+    "latency",
+    "scaling",
+    "serving",
+    "shortfall",
+    "startup",
+    "step",
+    "step_times",
+]
+
+_T = TypeVar("_T")
+_WIDTH_IN = 9
+_KEY_COLUMN_IN, _KEY_ROW_IN = 2.5, 0.22
+
+
+def budget(run: Run, ax: Axes | None = None) -> Axes:
+    """Each rank's mean step by budget row; without steps, its busy time by role."""
+    return _of_run(_steps.budget, run, ax)
+
+
+def step_times(run: Run, ax: Axes | None = None) -> Axes:
+    """Step time through the run, with stalls marked."""
+    return _of_run(_steps.step_times, run, ax)
+
+
+def step(run: Run, ax: Axes | None = None) -> Axes:
+    """One typical step, all ranks on one clock. For a close-up, call `set_xlim` with milliseconds."""
+    return _of_run(lambda answers: _steps.timeline(answers)[0], run, ax)
+
+
+def comm(run: Run, ax: Axes | None = None) -> Axes:
+    """Transfer and waiting by rank."""
+    return _of_run(_comm.comm, run, ax)
+
+
+def latency(run: Run, ax: Axes | None = None) -> Axes:
+    """Transfer time by message size, beside nccl-tests' if that is among the inputs."""
+    return _of_run(_comm.latency, run, ax)
+
+
+def experts(run: Run, ax: Axes | None = None) -> Axes:
+    """Load by layer and expert."""
+    return _of_run(_model.experts, run, ax)
+
+
+def ceiling(run: Run, ax: Axes | None = None) -> Axes:
+    """The steps down from the ceiling to the measured rate."""
+    return _of_run(_model.ceiling, run, ax)
+
+
+def serving(run: Run, ax: Axes | None = None) -> Axes:
+    """Tokens/s through a log."""
+    return _of_run(_steps.serving, run, ax)
+
+
+def startup(run: Run, ax: Axes | None = None) -> Axes:
+    """The timeline of the last start that got ready, else of the one that ran longest."""
+    return _of_run(_startup.startup, run, ax)
+
+
+def scaling(result: Scaling, ax: Axes | None = None) -> Axes:
+    """Speed-up by tensor-parallel size, beside the ideal."""
+    return _draw(_compare.speedup(_checked(result, Scaling, "scaling")), result.simulated, ax)
+
+
+def shortfall(result: Scaling, ax: Axes | None = None) -> Axes:
+    """A step's budget at each tensor-parallel size, beside the ideal."""
+    return _draw(_compare.shortfall(_checked(result, Scaling, "scaling")), result.simulated, ax)
+
+
+def diff(result: Diff, ax: Axes | None = None) -> Axes:
+    """The change by budget row, in decode if both runs hold it; for two logs, by phase of the start."""
+    return _draw(_compare.changes(_checked(result, Diff, "diff"))[0], result.simulated, ax)
+
+
+def _checked(given: object, wanted: type[_T], maker: str) -> _T:
+    if isinstance(given, wanted):
+        return given
+    raise VprofError(f"This plot takes what vprof.{maker}() returns, not a {type(given).__name__}.")
+
+
+def _of_run(make: Callable[[Answers], Chart], run: Run, ax: Axes | None) -> Axes:
+    answers = answers_of(_checked(run, Run, "load"))
+    return _draw(make(answers), answers.joined.simulated, ax)
+
+
+def _draw(chart: Chart, simulated: bool, ax: Axes | None) -> Axes:
+    if ax is None:
+        # Only here, since pyplot chooses a backend.
+        from matplotlib import pyplot
+
+        height_in = chart.height_in + 0.4 + _KEY_ROW_IN * math.ceil(len(chart.key) / 3)
+        ax = pyplot.figure(figsize=(_WIDTH_IN, height_in), layout="constrained").add_subplot()
+    chart.draw(ax)
+    ax.set_title(chart.title + " (simulated)" * simulated, loc="left")
+    if chart.key:
+        ax.legend(
+            handles=[Patch(color=colour, label=label) for label, colour in chart.key.items()],
+            loc="upper left",
+            bbox_to_anchor=(0, 0),
+            bbox_transform=ax.transAxes + ScaledTranslation(0, -0.45, ax.figure.dpi_scale_trans),
+            ncols=max(round(ax.bbox.width / ax.figure.dpi / _KEY_COLUMN_IN), 1),
+            frameon=False,
+        )
+    return ax

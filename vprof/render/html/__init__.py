@@ -1,0 +1,1 @@
+"""Blocks and figures as HTML: a page of its own, or a cell's output in a notebook."""

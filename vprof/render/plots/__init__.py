@@ -1,0 +1,1 @@
+"""Figures, each described once for the report and for `vprof.plot`."""

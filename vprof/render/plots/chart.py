@@ -1,0 +1,121 @@
+"""What a figure is, and the ways of drawing that figures share."""
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.collections import PolyCollection
+from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
+
+from vprof.analysis.startup.words import PHASE_WORDS, shortened
+from vprof.catalog.roles import ROW_LABELS
+from vprof.phrases import printable
+from vprof.render.colours import COLOURS
+
+WORDS = ROW_LABELS | PHASE_WORDS
+MARKERS = "o^sDv<>P"
+_LONGEST_TICK = 9  # a longer name goes above its lane, where it costs a narrow figure no width
+_LONGEST_NAME = 48
+_THICKNESS = 0.72
+
+
+@dataclass(frozen=True)
+class Chart:
+    title: str
+    reading: str  # how to read it, and what was left out
+    draw: Callable[[Axes], object]
+    height_in: float = 3.0
+    key: dict[str, str] = field(default_factory=dict)  # the legend: colours by label
+
+
+def key_of(rows: Collection[str]) -> dict[str, str]:
+    return {WORDS[row]: colour for row, colour in COLOURS.items() if row in rows}
+
+
+def first_of(shown: int, total: int, things: str) -> str:
+    return f" The first {shown:,} of {total:,} {things} are shown." if total > shown else ""
+
+
+def ink(ax: Axes) -> str:
+    """The colour of text, so that marks suit a light or a dark style."""
+    return ax.xaxis.label.get_color()  # type: ignore[return-value]
+
+
+def frame_axes(ax: Axes, x_label: str, y_label: str = "") -> None:
+    ax.set(xlabel=x_label, ylabel=y_label, axisbelow=True)
+    ax.spines[["top", "right"]].set_visible(False)
+    ax.grid(axis="y" if y_label else "x", color=ink(ax), alpha=0.15, linewidth=0.6)
+
+
+def log_y(ax: Axes) -> None:
+    """With plain numbers, and at least two of them."""
+    ax.set_yscale("log")
+    low, high = ax.get_ylim()
+    ax.set_ylim(low / 1.6, high * 1.6)
+    ax.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 300 * low else (1,)))
+    ax.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,.10g}"))
+    ax.yaxis.set_minor_formatter(NullFormatter())
+
+
+def lanes_height(names: Sequence[str]) -> float:
+    return 0.65 + len(names) * (0.46 if _named_above(names) or len(names) <= 4 else 0.3)
+
+
+def name_lanes(ax: Axes, names: Sequence[str], x_label: str) -> float:
+    """Lane n lies at y = n, from the top down. Returns the thickness of a lane."""
+    frame_axes(ax, x_label)
+    ax.spines["left"].set_visible(False)
+    ax.tick_params(axis="y", length=0)
+    if not _named_above(names):
+        ax.set_yticks(range(len(names)), names)
+        ax.set_ylim(len(names) - 0.5, -0.5)
+        return _THICKNESS
+    ax.set_yticks([])
+    ax.set_ylim(len(names) - 0.6, -0.7)
+    for lane, name in enumerate(names):
+        # A name may come from the user's files, and must not be read as a formula.
+        text, where = shortened(printable(name), _LONGEST_NAME), ax.get_yaxis_transform()
+        ax.text(0, lane - 0.27, text, transform=where, va="bottom", parse_math=False, usetex=False, in_layout=False)
+    return 0.46
+
+
+def _named_above(names: Sequence[str]) -> bool:
+    return any(len(name) > _LONGEST_TICK or not name.replace(" ", "").isalnum() for name in names)
+
+
+def stacked(title: str, reading: str, values: pd.DataFrame, x_label: str) -> Chart:
+    """`values` has a row for each lane, indexed by its name, and a column for each budget row."""
+    values = values.fillna(0)
+    values = values[[row for row in COLOURS if row in values and values[row].any()]]
+    names = list(values.index)
+
+    def draw(ax: Axes) -> None:
+        thickness, left = name_lanes(ax, names, x_label), np.zeros(len(values))
+        for row, widths in values.items():
+            ax.barh(range(len(values)), widths, thickness, left, color=COLOURS[row])
+            left = left + widths.to_numpy(float)
+        ax.set_xlim(0, left.max() * 1.02 or 1)
+
+    return Chart(title, reading, draw, lanes_height(names), key_of(values.columns))
+
+
+def draw_spans(ax: Axes, lane: int, thickness: float, spans: pd.DataFrame, as_pixels: bool = False) -> None:
+    """`spans` has the columns start, end and row."""
+    x = spans[["start", "start", "end", "end"]].to_numpy(float)
+    y = np.broadcast_to(lane + thickness * np.array([-0.5, 0.5, 0.5, -0.5]), x.shape)
+    colours = list(spans["row"].map(COLOURS))
+    # Snapped to pixels, slices thinner than one are sampled, and not blended into a colour that is in no legend.
+    ax.add_collection(
+        PolyCollection(np.dstack([x, y]), facecolors=colours, linewidths=0, snap=True, rasterized=as_pixels),  # type: ignore[arg-type]
+        autolim=False,
+    )
+
+
+def draw_bars(
+    ax: Axes, names: Sequence[str], bars: Sequence[tuple[float, float]], colours: Sequence[str], x_label: str
+) -> None:
+    """One bar in each lane, from its first value to its second."""
+    start, end = np.array(bars, float).T
+    ax.barh(range(len(names)), end - start, name_lanes(ax, names, x_label), start, color=colours)
