@@ -73,7 +73,7 @@ def _table(file: Path) -> pd.DataFrame:
 
 @contextmanager
 def _cluster(address: str, paths: list[str], targets: Mapping[Path, Path]) -> Iterator[None]:
-    """Lend a running cluster the recipes' code and the links, and leave it as it was."""
+    """Let a running cluster import the recipes, and give each of its machines the links for a while."""
     links = {str(link): str(target) for link, target in targets.items()}
     scratch = str(next(iter(targets)).parents[2])
 
@@ -89,12 +89,8 @@ def _cluster(address: str, paths: list[str], targets: Mapping[Path, Path]) -> It
                 Path(link).symlink_to(target)
         return made
 
-    def lend() -> None:
-        sys.path.extend(paths)
-
-    def take_back() -> None:
-        for path in set(paths) & set(sys.path):
-            sys.path.remove(path)
+    def add_paths() -> None:
+        sys.path.extend([path for path in paths if path not in sys.path])
 
     def plugins(dask_scheduler: Any) -> set[str]:
         return set(dask_scheduler.worker_plugins)
@@ -111,8 +107,8 @@ def _cluster(address: str, paths: list[str], targets: Mapping[Path, Path]) -> It
                 if path:
                     raise VprofError(f"{who} cannot see {path}. Dask needs nsys and the reports at the same paths.")
             before, elsewhere = client.run_on_scheduler(plugins), client.run(link_reports)
-            client.run_on_scheduler(lend)
-            client.run(lend)
+            client.run_on_scheduler(add_paths)
+            client.run(add_paths)
             try:
                 yield
             finally:
@@ -120,7 +116,5 @@ def _cluster(address: str, paths: list[str], targets: Mapping[Path, Path]) -> It
                     # The recipe's own set-up would stay, and stop every worker that joins later.
                     for plugin in client.run_on_scheduler(plugins) - before:
                         client.unregister_worker_plugin(plugin)
-                    client.run_on_scheduler(take_back)
-                    client.run(take_back, on_error="ignore")
                     if workers := [worker for worker, made in elsewhere.items() if made]:
                         client.run(shutil.rmtree, scratch, ignore_errors=True, workers=workers, on_error="ignore")

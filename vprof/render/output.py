@@ -16,9 +16,8 @@ def whole_output(path: Path, inputs: Iterable[Path], folder: bool = False) -> It
             if any(source.exists() and path.samefile(source) for source in inputs):
                 raise VprofError(f"{path}: is an input, and is never written over. Choose another output.")
             if not (path.is_dir() and not any(path.iterdir()) if folder else path.is_file()):
-                raise VprofError(
-                    f"{path}: is there already, and is not {'an empty folder' if folder else 'a file'}. Choose another output."
-                )
+                wanted = "an empty folder" if folder else "a file"
+                raise VprofError(f"{path}: is there already, and is not {wanted}. Choose another output.")
         target = path.resolve()
         with tempfile.TemporaryDirectory(prefix=".vprof-", dir=target.parent) as beside:
             draft = Path(beside, target.name)

@@ -136,7 +136,7 @@ def _model(about: Any, tensors: pd.DataFrame) -> Model:
 
 
 def _bench(about: Any) -> Bench:
-    figures = {name: float(value) for name, value in about["tokens_per_s":].dropna().items()}  # type: ignore[misc]
+    figures = {name: float(value) for name, value in about["tokens_per_s":].dropna().items()}
     return Bench(about["file"], about["kind"], about["model"] or None, _whole(about["concurrency"]), **figures)
 
 
