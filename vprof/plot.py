@@ -100,7 +100,7 @@ def shortfall(result: Scaling, ax: Axes | None = None) -> Axes:
 
 def diff(result: Diff, ax: Axes | None = None) -> Axes:
     """The change by budget row, in decode if both runs hold it; for two logs, by phase of the start."""
-    return _draw(_compare.changes(_checked(result, Diff, "diff"))[0], result.simulated, ax)
+    return _draw(_compare.main_change(_checked(result, Diff, "diff")), result.simulated, ax)
 
 
 def _checked(given: object, wanted: type[_T], maker: str) -> _T:

@@ -1,19 +1,20 @@
 """What a page holds, and in what order."""
 
 import itertools
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import TypeVar
+
+import pandas as pd
 
 from vprof import __version__
 from vprof.analysis.diff import Diff
 from vprof.analysis.kernel_tables import KernelShares
+from vprof.analysis.result import Result
 from vprof.analysis.scaling import Scaling
-from vprof.analysis.summary import Summary
 from vprof.errors import VprofError
 from vprof.pipeline.answers import Answers
-from vprof.render.blocks import Bars, Block, Heading, Table, Text
-from vprof.render.colours import PHASE_COLOURS
+from vprof.render.blocks import Bars, Block, Code, Heading, Table, Text
 from vprof.render.html.markup import TEMPLATES
 from vprof.render.html.svg import WIDTHS_IN, svg
 from vprof.render.plots import comm, compare, model, startup, steps
@@ -23,67 +24,68 @@ from vprof.render.views.steps import phases_view
 from vprof.render.views.summary import findings_blocks
 
 T = TypeVar("T")
-
-
-@dataclass(frozen=True)
-class Section:
-    title: str
-    parts: Sequence[Block | Chart]
-    whole_tables: bool = True  # beyond the rows that a terminal shows
+Part = Block | Chart
 
 
 def run_page(run: Answers) -> str:
-    summary = run.summary
-    advice = [finding for finding in summary.findings if finding.kind != "capture"]
-    sections = [
-        Section("Verdict", _verdict(summary), whole_tables=False),
-        _section("Findings", findings_blocks(advice)),
-        Section("Budget", [*_charts(run, steps.budget), *phases_view(run.steps)]),
-        Section("Steps", _charts(run, steps.step_times, steps.timeline)),
-        _section("Communication", view_of(run.comm) if run.comm else [], _charts(run, comm.comm, comm.latency)),
-        _section("Experts", view_of(run.moe) if run.moe else [], _charts(run, model.experts)),
-        _section("Ceiling", view_of(summary.ceiling) if summary.ceiling else [], _charts(run, model.ceiling)),
-        _section("Serving", view_of(run.serving) if run.serving else [], _charts(run, steps.serving)),
-        _section(
-            "Startup", view_of(run.startup) if run.startup and summary.starts else [], _charts(run, startup.startup)
-        ),
-        Section("Kernels", _kernels(run)),
-    ]
+    summary, moe = run.summary, run.moe
+    faults = [finding for finding in summary.findings if finding.kind == "capture"]
+    verdict = view_of(replace(summary, findings=faults))
+    said = [block for block in verdict if isinstance(block, Text | Bars)]
+
+    def more(result: Result | None) -> list[Block]:
+        return [block for block in view_of(result) if block not in said] if result else []
+
+    main_first = sorted(summary.phases.items(), key=lambda item: item[1] is not run.joined.main_phase)
+    phases = [block for block in phases_view(replace(run.steps, phases=dict(main_first))) if block not in said]
+    sections: dict[str, Sequence[Part]] = {
+        "Verdict": verdict,
+        "Findings": findings_blocks([finding for finding in summary.findings if finding not in faults]),
+        "Budget": [*_charts(run, steps.budget), *phases],
+        "Timeline": _charts(run, steps.step_times, steps.timeline),
+        "Communication": _with_charts(more(run.comm), _charts(run, comm.comm, comm.latency)),
+        "Experts": [*_charts(run, model.experts), *more(moe and moe.experts), *more(moe.time)]
+        if moe and moe.experts
+        else more(moe),
+        "Ceiling": _with_charts(more(summary.ceiling), _charts(run, model.ceiling)),
+        "Serving": _with_charts(more(run.serving), _charts(run, steps.serving)),
+        "Startup": _with_charts(view_of(run.startup), _charts(run, startup.startup))
+        if run.startup and summary.starts
+        else [],
+        "Kernels": _kernels(run),
+    }
     return _page("report", run.inputs.labels, sections, summary.simulated)
 
 
 def scaling_page(scaling: Scaling) -> str:
-    verdict = _section("Verdict", view_of(scaling), _charts(scaling, compare.speedup, compare.shortfall))
-    return _page("scaling", [], [verdict], scaling.simulated)
+    parts = _with_charts(view_of(scaling), _charts(scaling, compare.speedup, compare.shortfall))
+    return _page("scaling", [], {"Scaling": parts}, scaling.simulated)
 
 
 def diff_page(diff: Diff) -> str:
-    return _page("diff", [], [_section("Verdict", view_of(diff), _charts(diff, compare.changes))], diff.simulated)
+    """Each figure goes before the table of its changes."""
+    charts, parts = compare.changes(diff), list[Part]()
+    for block in view_of(diff):
+        if isinstance(block, Table) and (chart := charts.pop(_subject(block.frame), None)):
+            parts.append(chart)
+        parts.append(block)
+    return _page("diff", [], {"Diff": parts}, diff.simulated)
 
 
-def _verdict(summary: Summary) -> list[Block]:
-    """The summary, with no more above the findings than is needed."""
-    faults = [finding for finding in summary.findings if finding.kind == "capture"]
-    blocks = view_of(replace(summary, findings=faults))
-    if not summary.roles_ms:
-        return blocks
-    return [
-        block
-        for block in blocks
-        if not (isinstance(block, Bars) and any(bar.key in PHASE_COLOURS for bar in block.bars))
-    ]
+def _subject(changes: pd.DataFrame) -> str:
+    if "change_s" in changes:
+        return compare.START
+    return changes["phase"].astype(object).fillna(compare.WHOLE_CAPTURE).iloc[0] if "change_ms" in changes else ""
 
 
 def _kernels(run: Answers) -> list[Block]:
     if not run.kernels or not run.kernels.roles_ms:
         return []
     blocks = view_of(run.kernels)
-    # The verdict has said the rest of what a table tells.
-    return (
-        [block for block in blocks if isinstance(block, Table)][-1:]
-        if isinstance(run.kernels, KernelShares)
-        else blocks
-    )
+    if not isinstance(run.kernels, KernelShares):
+        return blocks
+    # The verdict has said all else that a kernel table tells.
+    return [next(block for block in reversed(blocks) if isinstance(block, Table))]
 
 
 def _charts(subject: T, *makers: Callable[[T], Chart | list[Chart]]) -> list[Chart]:
@@ -98,23 +100,22 @@ def _charts(subject: T, *makers: Callable[[T], Chart | list[Chart]]) -> list[Cha
     return charts
 
 
-def _section(title: str, blocks: Iterable[Block], charts: Sequence[Chart] = ()) -> Section:
-    """The figures go after a view's opening sentences, and before its details."""
-    blocks = [block for block in blocks if block != Heading(title)]
-    opening = list(itertools.takewhile(lambda block: isinstance(block, Text), blocks))
-    if len(opening) == len(blocks) or isinstance(blocks[len(opening)], Heading | Table | Bars):
-        return Section(title, [*opening, *charts, *blocks[len(opening) :]])
-    # A quoted line stays with the words that lead up to it: the cause of a failure matters more than any figure.
-    cut = next((index for index, block in enumerate(blocks) if isinstance(block, Bars)), len(blocks))
-    return Section(title, [*blocks[:cut], *charts, *blocks[cut:]])
+def _with_charts(blocks: Sequence[Block], charts: Sequence[Chart]) -> list[Part]:
+    """The figures go after a view's opening words, and before its details."""
+    # A view may open with its own title; any other heading begins the details.
+    titled = len(blocks) > 1 and isinstance(blocks[0], Heading) and isinstance(blocks[1], Text)
+    cut = titled + len(list(itertools.takewhile(lambda block: isinstance(block, Text | Code), blocks[titled:])))
+    return [*blocks[:cut], *charts, *blocks[cut:]]
 
 
-def _page(kind: str, inputs: Sequence[str], sections: Iterable[Section], simulated: bool) -> str:
+def _page(kind: str, inputs: Sequence[str], sections: Mapping[str, Sequence[Part]], simulated: bool) -> str:
     numbers = itertools.count()
     return TEMPLATES.get_template("page.html").render(
         kind=kind,
         inputs=inputs,
-        sections=[section for section in sections if section.parts],
+        sections={
+            title: [part for part in parts if part != Heading(title)] for title, parts in sections.items() if parts
+        },
         simulated=simulated,
         version=__version__,
         drawings=lambda chart: [svg(chart, width, next(numbers)) for width in WIDTHS_IN],

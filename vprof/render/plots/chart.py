@@ -1,6 +1,6 @@
 """What a figure is, and the ways of drawing that figures share."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -19,6 +19,7 @@ MARKERS = "o^sDv<>P"
 _LONGEST_TICK = 9  # a longer name goes above its lane, where it costs a narrow figure no width
 _LONGEST_NAME = 48
 _THICKNESS = 0.72
+_TOO_SMALL_TO_SEE = 0.0005
 
 
 @dataclass(frozen=True)
@@ -30,8 +31,22 @@ class Chart:
     key: dict[str, str] = field(default_factory=dict)  # the legend: colours by label
 
 
-def key_of(rows: Collection[str]) -> dict[str, str]:
-    return {WORDS[row]: colour for row, colour in COLOURS.items() if row in rows}
+def key_of(amounts: pd.Series) -> dict[str, str]:
+    """The legend, from how much is drawn of each row. What is too small to see is left out."""
+    seen = amounts.index[amounts > _TOO_SMALL_TO_SEE * amounts.sum()]
+    return {WORDS[row]: colour for row, colour in COLOURS.items() if row in seen}
+
+
+def key_of_spans(lanes: Iterable[pd.DataFrame]) -> dict[str, str]:
+    spans = pd.concat(lanes)
+    return key_of((spans["end"] - spans["start"]).groupby(spans["row"].to_numpy()).sum())
+
+
+def legend_above(ax: Axes) -> None:
+    """Among the marks, a legend's own would pass for data."""
+    tight = {"borderpad": 0, "borderaxespad": 0.3, "handlelength": 1.2, "handletextpad": 0.3, "columnspacing": 0.8}
+    columns = 4 if ax.bbox.width > 4 * ax.figure.dpi else 2
+    ax.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=columns, frameon=False, **tight)
 
 
 def first_of(shown: int, total: int, things: str) -> str:
@@ -98,7 +113,7 @@ def stacked(title: str, reading: str, values: pd.DataFrame, x_label: str) -> Cha
             left = left + widths.to_numpy(float)
         ax.set_xlim(0, left.max() * 1.02 or 1)
 
-    return Chart(title, reading, draw, lanes_height(names), key_of(values.columns))
+    return Chart(title, reading, draw, lanes_height(names), key_of(values.sum()))
 
 
 def draw_spans(ax: Axes, lane: int, thickness: float, spans: pd.DataFrame, as_pixels: bool = False) -> None:

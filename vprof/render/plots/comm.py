@@ -8,7 +8,7 @@ from vprof.errors import VprofError
 from vprof.pipeline.answers import Answers
 from vprof.pipeline.typical_step import MOST_RANKS
 from vprof.render.colours import NEUTRAL, ROW_COLOURS
-from vprof.render.plots.chart import MARKERS, Chart, first_of, frame_axes, log_y, stacked
+from vprof.render.plots.chart import MARKERS, Chart, first_of, frame_axes, legend_above, log_y, stacked
 from vprof.render.plots.steps import step_noun, thinned
 
 _ROWS = {"transfer_ms": "comm_transfer", "wait_ms": "comm_wait", "unsplit_ms": "comm"}
@@ -22,7 +22,7 @@ def comm(run: Answers) -> Chart:
     unit = f"ms of the mean {step_noun(phase.name)}" if phase and len(ms) else "ms, in the whole capture"
     ms = (ms if len(ms) else run.comm.ranks).set_index("rank").rename(index="rank {}".format, columns=_ROWS)
     reading = (
-        "Transfer is the link's cost. Waiting is time spent on a slower rank, so the shortest bar is the one that the "
+        "Transfer is the link's cost. Waiting is for a slower rank, so the shortest bar is the one that the "
         "others wait for, and equal bars mean that none is late."
         if run.comm.matched
         else "Each bar is a rank's time in collectives. They were not matched, so waiting is not told from transfer."
@@ -35,8 +35,8 @@ def latency(run: Answers) -> Chart:
     sizes = run.comm.sizes if run.comm else pd.DataFrame(columns=["operation", "bytes", "latency_us"])
     sizes = sizes[(sizes["bytes"] > 0) & (sizes["latency_us"] > 0)]
     tests = [link.sizes[(link.sizes["bytes"] > 0) & (link.sizes["time_us"] > 0)] for link in run.documents.links]
-    curves = [rows.groupby("bytes")["time_us"].min() for test in tests for _, rows in test.groupby("operation")]
-    if sizes.empty and not curves:
+    curves = pd.concat(tests).groupby(["operation", "bytes"])["time_us"].min() if tests else pd.Series()
+    if sizes.empty and curves.empty:
         raise VprofError(
             f"{run.label}: holds no matched collectives of known size. Give all the ranks' traces with the model's "
             "config.json, or the output of nccl-tests."
@@ -44,8 +44,9 @@ def latency(run: Answers) -> Chart:
 
     def draw(ax: Axes) -> None:
         frame_axes(ax, "message size", "microseconds")
-        for number, curve in enumerate(curves):
-            ax.plot(curve.index, curve, ".-", color=NEUTRAL, label=None if number else "nccl-tests")
+        for dashes, operation in zip(("-", "--", ":", "-."), curves.index.unique(0), strict=False):
+            curve = curves[operation]
+            ax.plot(curve.index, curve, f".{dashes}", color=NEUTRAL, label=f"{operation} test")
         for marker, (operation, rows) in zip(MARKERS, sizes.groupby("operation"), strict=False):
             rows = thinned(rows, "latency_us")
             x, y = rows["bytes"].to_numpy(float), rows["latency_us"]
@@ -57,11 +58,14 @@ def latency(run: Answers) -> Chart:
         ax.xaxis.set_major_formatter(FuncFormatter(_power_of_ten_bytes))
         ax.xaxis.set_minor_formatter(NullFormatter())
         log_y(ax)
-        ax.legend(loc="upper left", frameon=False, handletextpad=0.3)
+        legend_above(ax)
 
     reading = "Each mark is the usual transfer time at one size, on logarithmic scales."
     reading += " Where time does not grow with size, the cost is the link's latency and not its bandwidth."
-    reading += " A mark well above the line is slower than the link can be." * bool(curves and len(sizes))
+    if len(curves):
+        reading += (
+            " A line is nccl-tests at its best: a mark well above its operation's is slower than the link can be."
+        )
     return Chart("Latency by message size", reading, draw)
 
 

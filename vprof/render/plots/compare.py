@@ -12,6 +12,7 @@ from vprof.render.colours import COLOURS, NEUTRAL
 from vprof.render.plots.chart import WORDS, Chart, draw_bars, frame_axes, ink, lanes_height, stacked
 from vprof.render.plots.steps import step_noun
 
+WHOLE_CAPTURE, START = "capture", "start"
 _SMALLEST_CHANGE = 0.01  # of the largest
 
 
@@ -43,7 +44,10 @@ def shortfall(scaling: Scaling) -> Chart:
     ms, ideal_ms = (scaling.shortfall.pivot(index="tp", columns="row", values=name) for name in ("ms", "ideal_ms"))
     base = scaling.runs["tp"].iloc[0]
     ms = pd.concat([(ideal_ms.head(1) * ideal_ms.index[0] / base).set_axis([base]), ms])
-    reading = "Each bar is the mean step, and the upright line is where it would ideally end. Look for parts that appear, or do not shrink."
+    reading = (
+        "Each bar is the mean step, and the upright line is where it would ideally end. Look for parts that appear, "
+        "or do not shrink."
+    )
     bars = stacked(f"A {step_noun(scaling.phase)} at each size", reading, ms.rename("TP {}".format), "ms a step")
 
     def draw(ax: Axes) -> None:
@@ -54,34 +58,41 @@ def shortfall(scaling: Scaling) -> Chart:
     return replace(bars, draw=draw)
 
 
-def changes(diff: Diff) -> list[Chart]:
-    """One for each thing that changed, the phase that an answer is usually about first."""
-    found = [
-        (f"What changed in a {step_noun(phase)}", rows.set_index("row")["change_ms"], "ms")
-        for phase, rows in sorted(diff.budget.groupby("phase"), key=lambda pair: pair[0] != "decode")
-    ]
+def changes(diff: Diff) -> dict[str, Chart]:
+    """By what changed: a phase's name, WHOLE_CAPTURE or START."""
+    found = {
+        phase: (f"a {step_noun(phase)}", rows.set_index("row")["change_ms"], "ms")
+        for phase, rows in diff.budget.groupby("phase")
+    }
     whole = diff.kernels[diff.kernels["phase"].isna()]
-    found.append(("What changed in the whole capture", whole.groupby("role")["change_ms"].sum(), "ms"))
+    found[WHOLE_CAPTURE] = ("the whole capture", whole.groupby("role")["change_ms"].sum(), "ms")
     if diff.startup:
-        found.append(("What changed in the start", diff.startup.phases.set_index("phase")["change_s"], "s"))
-    if charts := [_change(*item) for item in found if item[1].any()]:
-        return charts
+        found[START] = ("the start", diff.startup.phases.set_index("phase")["change_s"], "s")
+    return {name: _change(*item) for name, item in found.items() if item[1].any()}
+
+
+def main_change(diff: Diff) -> Chart:
+    if charts := changes(diff):
+        return charts.get("decode") or next(iter(charts.values()))
     raise VprofError(
         f"{diff.before} and {diff.after}: no budget row and no phase of the start changed, or neither is known."
     )
 
 
-def _change(title: str, change: pd.Series, unit: str) -> Chart:
+def _change(what: str, change: pd.Series, unit: str) -> Chart:
     change = change[change.abs() >= _SMALLEST_CHANGE * change.abs().max()].sort_values(key=abs, ascending=False)
     names = [f"{WORDS[row]}: {value:+,.{1 if unit == 's' else 3}f} {unit}" for row, value in change.items()]
 
     def draw(ax: Axes) -> None:
         colours = [COLOURS[row] for row in change.index]
-        draw_bars(ax, names, [(0, value) for value in change], colours, f"{unit}, after less before")
+        draw_bars(ax, names, [(0, value) for value in change], colours, f"change, {unit}")
         lanes = pd.RangeIndex(len(names))
         ax.vlines([0] * len(names), lanes - 0.28, lanes + 0.28, color=ink(ax), linewidth=1)
         ax.set_xlim(-1.05 * change.abs().max(), 1.05 * change.abs().max())
 
     return Chart(
-        title, "A bar to the right takes longer than before, and one to the left less.", draw, lanes_height(names)
+        f"What changed in {what}",
+        "A bar to the right takes longer than before, and one to the left less.",
+        draw,
+        lanes_height(names),
     )

@@ -8,7 +8,7 @@ from matplotlib.ticker import MaxNLocator
 
 from vprof.analysis.placement import in_blocks
 from vprof.errors import VprofError
-from vprof.phrases import figure
+from vprof.phrases import figure, milliseconds
 from vprof.pipeline.answers import Answers
 from vprof.render.colours import NEUTRAL, ROW_COLOURS
 from vprof.render.plots.chart import WORDS, Chart, draw_bars, lanes_height
@@ -62,13 +62,19 @@ def ceiling(run: Answers) -> Chart:
     for row in () if limit.waterfall is None else limit.waterfall.itertuples():
         below = row.tokens_per_s_per_request
         if abs(above - below) >= _SMALLEST_DROP * top:
-            lanes.append((f"{WORDS[row.row]}: {below - above:+,.3g}", (below, above), ROW_COLOURS[row.row]))
+            lanes.append(
+                (
+                    f"{WORDS[row.row]}: {figure(below - above)} ({milliseconds(row.beyond_ms)})",
+                    (below, above),
+                    ROW_COLOURS[row.row],
+                )
+            )
         above = below
     lanes.append((f"measured: {figure(measured)}", (0.0, measured), NEUTRAL))
     names, bars, colours = zip(*lanes, strict=True)
     reading = "The top bar is what memory bandwidth allows, and the bottom one was measured." + (
-        " Each between is one row's time beyond reading its weights. Longest comes first, and a millisecond costs more "
-        "tokens/s near the top, so compare rows by the table's milliseconds."
+        " Those between are what each budget row costs beyond the ceiling. A millisecond costs more tokens/s near the "
+        "top, so compare rows by their milliseconds."
         if len(lanes) > 2
         else " A trace would show what lies between." * (limit.waterfall is None)
     )

@@ -7,7 +7,7 @@ from vprof.analysis.startup.writers import Writer
 from vprof.errors import VprofError
 from vprof.pipeline.answers import Answers
 from vprof.pipeline.typical_step import MOST_RANKS
-from vprof.render.plots.chart import Chart, draw_spans, first_of, key_of, lanes_height, name_lanes
+from vprof.render.plots.chart import Chart, draw_spans, first_of, key_of_spans, lanes_height, name_lanes
 
 _MOST_VECTORS = 100  # spans in a lane
 
@@ -41,7 +41,7 @@ def startup(run: Answers) -> Chart:
         reading += " Below it is what each process reported of itself; where a lane is blank, it reported nothing."
     reading += first_of(MOST_RANKS, own["name"].nunique(), "processes")
     title = "The start in time" if len(run.startup.starts) == 1 else f"Start {start.number} in time"
-    key = key_of({row for shown in lanes.values() for row in shown["row"]})
+    key = key_of_spans(lanes.values())
     return Chart(title, reading, draw, lanes_height(list(lanes)), key)
 
 

@@ -21,8 +21,9 @@ from vprof.render.plots.chart import (
     first_of,
     frame_axes,
     ink,
-    key_of,
+    key_of_spans,
     lanes_height,
+    legend_above,
     log_y,
     name_lanes,
     stacked,
@@ -43,21 +44,23 @@ def budget(run: Answers) -> Chart:
     if phase and phase.budget_ms:
         steady = joined.steps.index[joined.steps["steady"] & (joined.steps["phase"] == phase.name)]
         ms = joined.by_rank[joined.by_rank["step"].isin(steady)].groupby("rank")[list(ROWS)].mean()
+        ms = ms.rename("rank {}".format)
         title, unit = f"Where a {step_noun(phase.name)} goes", "ms of the mean step"
-        reading = "Each bar is one rank's mean step, and each instant counts once. The widest part has most to give."
+        reading = "Each bar is one rank's mean step. Each instant counts once, so the parts add up to the step."
     elif isinstance(run.kernels, KernelShares):
         ms = run.kernels.roles.pivot_table("total_ms", "table", "role", "sum", sort=False)
+        files = ms.index.str.rpartition("/").get_level_values(2)
+        ms = ms.set_axis(files) if files.is_unique else ms
         title, unit = "Where the GPU's time goes", "ms, summed over kernels"
         reading = "Each bar is one table's kernels, by role. A table does not show idle time."
     elif run.kernels and run.kernels.roles_ms:
         own_ns = [table.totals.groupby("role")["own_ns"].sum() for table in joined.tables]
-        ms = pd.DataFrame(own_ns, index=[member.rank for member in joined.ranks]) / 1e6
+        ms = pd.DataFrame(own_ns, index=[f"rank {member.rank}" for member in joined.ranks]) / 1e6
         title, unit = "Where the GPU's time goes", "ms busy, in the whole capture"
         reading = "Each bar is one rank's busy time, by role. No step was timed, so idle time is left out."
     else:
         raise VprofError(f"{run.label}: holds no GPU work. A budget needs a trace or a kernel table.")
-    names = [f"rank {name}" if not isinstance(name, str) else "/".join(name.split("/")[-2:]) for name in ms.index]
-    return stacked(title, reading + first_of(MOST_RANKS, len(ms), "bars"), ms.set_axis(names).head(MOST_RANKS), unit)
+    return stacked(title, reading + first_of(MOST_RANKS, len(ms), "bars"), ms.head(MOST_RANKS), unit)
 
 
 def step_times(run: Answers) -> Chart:
@@ -80,7 +83,7 @@ def step_times(run: Answers) -> Chart:
             log_y(ax)
         else:
             ax.set_ylim(0, steps["duration_ms"].max() * 1.15)
-        _legend_above(ax)
+        legend_above(ax)
 
     reading = "Each mark is one step. A flat row is a steady run; a slope or a stray mark is worth a closer look."
     reading += " The scale is logarithmic." * bool(wide) + _thinning(
@@ -107,7 +110,7 @@ def serving(run: Answers) -> Chart:
                 size = 4 if len(windows) < 200 else 2.5
                 ax.plot(shown["at"], shown["tokens_per_s"], marker, color=colour, markersize=size, label=label)
         ax.set_ylim(bottom=min(ax.get_ylim()[0], 0))
-        _legend_above(ax)
+        legend_above(ax)
 
     reading = (
         "Each mark is one stats line of the log, for all requests together. Only steady decoding shows the server's "
@@ -127,19 +130,6 @@ def thinned(frame: pd.DataFrame, column: str) -> pd.DataFrame:
 
 def _thinning(shown: int, total: int, things: str) -> str:
     return f" Of {total:,} {things}, {shown:,} are drawn: the extremes of each stretch." if shown < total else ""
-
-
-def _legend_above(ax: Axes) -> None:
-    ax.legend(
-        loc="lower right",
-        bbox_to_anchor=(1, 1),
-        ncols=4,
-        frameon=False,
-        borderpad=0,
-        borderaxespad=0.2,
-        handletextpad=0,
-        columnspacing=0.6,
-    )
 
 
 def timeline(run: Answers) -> list[Chart]:
@@ -165,7 +155,7 @@ def timeline(run: Answers) -> list[Chart]:
             ax.ticklabel_format(axis="x", useOffset=False)
             ax.locator_params(axis="x", nbins=max(round(ax.bbox.width / ax.figure.dpi), 4))
 
-        return Chart("", "", draw, lanes_height(names), key_of({row for spans in shown for row in spans["row"]}))
+        return Chart("", "", draw, lanes_height(names), key_of_spans(shown))
 
     what = "The capture" if stretch.step is None else f"Step {stretch.step:,}, of median length,"
     reading = f"{what} from left to right, coloured by what each GPU was doing."

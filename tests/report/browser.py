@@ -1,0 +1,73 @@
+"""Headless Chromium. `python -m tests.report.browser` remakes docs/report.png."""
+
+import io
+import shutil
+import tempfile
+from contextlib import contextmanager
+from pathlib import Path
+
+from PIL import Image
+from playwright.sync_api import sync_playwright
+
+from tests.support.cli import vprof
+
+WIDE, NARROW = 900, 360
+_OFFLINE = [
+    "--disable-gpu",
+    "--disable-quic",
+    "--no-first-run",
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-sync",
+]
+
+
+def find_chromium():
+    return shutil.which("chromium") or shutil.which("chromium-browser")
+
+
+class Tab:
+    def __init__(self, page):
+        self.page, self.faults = page, []
+        page.on("console", lambda message: self.faults.append(message.text))
+        page.on("pageerror", lambda error: self.faults.append(str(error)))
+        page.on("request", self._note_request)
+
+    def _note_request(self, request):
+        if not request.url.startswith("data:") and request.url != self.url:
+            self.faults.append(f"asked for {request.url}")
+
+    def open(self, path, width=WIDE, scheme="light"):
+        self.url = path.resolve().as_uri()
+        self.page.set_viewport_size({"width": width, "height": 800})
+        self.page.emulate_media(color_scheme=scheme)
+        self.page.goto(self.url)
+        return self.page
+
+
+@contextmanager
+def open_tab():
+    with (
+        sync_playwright() as playwright,
+        playwright.chromium.launch(executable_path=find_chromium(), args=_OFFLINE) as browser,
+    ):
+        yield Tab(browser.new_page(offline=True))
+
+
+def take_screenshot(output):
+    """The verdict, the first finding and a typical step."""
+    left_out = "#findings li + li, #budget, #timeline > h2, #timeline figure:first-of-type, #timeline ~ *, footer"
+    with tempfile.TemporaryDirectory() as folder, open_tab() as tab:
+        path = Path(folder, "report.html")
+        assert (
+            vprof("report", "sample_traces/simulated-two-sparks", "sample_traces/simulated-moe", "-o", path).status == 0
+        )
+        page = tab.open(path)
+        page.add_style_tag(content=f"{left_out} {{ display: none }}")
+        Image.open(io.BytesIO(page.screenshot(full_page=True))).convert("RGB").quantize(
+            255, Image.Quantize.FASTOCTREE
+        ).save(output, optimize=True)
+
+
+if __name__ == "__main__":
+    take_screenshot("docs/report.png")
