@@ -50,7 +50,12 @@ def _report(task: Task, done: threading.Event) -> None:
         if _tasks[-1] is not task:
             continue
         line = printable(f"{task.message} ... {task.detail} {time.monotonic() - began:.0f} s".replace("  ", " "))
-        print(_ERASE_LINE + line[-_WIDTH:] if terminal else line, end="" if terminal else "\n", file=sys.stderr, flush=True)
+        print(
+            _ERASE_LINE + line[-_WIDTH:] if terminal else line,
+            end="" if terminal else "\n",
+            file=sys.stderr,
+            flush=True,
+        )
         pause, shown = _TERMINAL_TICK_S if terminal else _LOG_TICK_S, True
     if shown and terminal:
         print(_ERASE_LINE, end="", file=sys.stderr, flush=True)

@@ -1,15 +1,18 @@
 """What two or more runs must offer to be set side by side, and how to compare like with like."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
 
+from vprof.analysis.comm.lateness import Lateness
 from vprof.analysis.phases import known
 from vprof.analysis.steps import ROWS
 from vprof.phrases import listed
 from vprof.tables.bench import Bench
+
+_LIKE_LENGTHS = 1.25
 
 
 @dataclass(frozen=True, eq=False)
@@ -19,6 +22,8 @@ class Comparable:
     ranks: int
     gpu: str | None
     model: str | None
+    context: float | None  # tokens in a decoding request, or in its prompt
+    lateness: Mapping[str, Lateness | None]  # by phase
     stacks: bool
     simulated: bool
     steps: pd.DataFrame  # the steady ones
@@ -81,10 +86,14 @@ def differences(runs: Sequence[Comparable]) -> list[str]:
         "benchmarks": [bench.kind for bench in benches],
     }
     warnings = [warning for what, values in aspects.items() for warning in differ(what, values)]
-    for name in ("input_tokens", "output_tokens"):
-        lengths = [length for bench in benches if (length := getattr(bench, name))]
-        if lengths and max(lengths) > 1.25 * min(lengths):
-            warnings += differ("loads", [f"{length:,.0f} {name.replace('_', ' ')}" for length in lengths])
+    lengths = {
+        "input tokens": [bench.input_tokens for bench in benches],
+        "output tokens": [bench.output_tokens for bench in benches],
+        "tokens of context": [run.context for run in runs],
+    }
+    for unit, values in lengths.items():
+        if (given := list(filter(None, values))) and max(given) > _LIKE_LENGTHS * min(given):
+            warnings += differ("loads", [f"about {length:,.0f} {unit}" for length in given])
     return warnings
 
 
@@ -97,3 +106,10 @@ def load_differences(phase: str, measured: Sequence[Pace]) -> list[str]:
 def differ(what: str, values: Sequence[object]) -> list[str]:
     distinct = list(dict.fromkeys(value for value in values if value))
     return [f"The runs' {what} differ: {listed(distinct)}."] if len(distinct) > 1 else []
+
+
+def likely_context(steps: pd.DataFrame) -> float | None:
+    """The prompts' length, where the capture saw as many prompts as it saw requests decode."""
+    prefill, decode = (steps[steps["phase"] == phase] for phase in ("prefill", "decode"))
+    requests = prefill["requests"].sum()
+    return known(prefill["tokens"].sum(skipna=False) / requests) if requests >= decode["requests"].max() > 0 else None

@@ -73,7 +73,8 @@ def analyse_diff(
         ]
     if not rows and kernels.empty and not serving and not (startup and len(startup.phases)):
         raise VprofError(
-            f"{before.label} and {after.label} have nothing in common to compare: give two traces, two logs or two benchmark results."
+            f"{before.label} and {after.label} have nothing in common to compare: give two traces, two logs or two"
+            " benchmark results."
         )
     slower = {row[0]: row[3] for row in rows}
     if startup and startup.change_percent is not None:
@@ -82,7 +83,8 @@ def analyse_diff(
         slower["serving"] = 100 * (100 / (100 + serving.change_percent) - 1)
     if not rows and len(kernels):
         warnings.append(
-            "The runs share no timed steps, so kernels are compared over the whole captures, which may differ in length."
+            "The runs share no timed steps, so kernels are compared over the whole captures, which may differ in"
+            " length."
         )
     return Diff(
         before.label,

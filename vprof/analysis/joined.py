@@ -113,6 +113,15 @@ class Joined:
         return pd.DataFrame(rows, columns=_RANK_COLUMNS).astype({"device": "Int64"})
 
     @property
+    def in_step(self) -> bool:
+        """Whether the collectives show that all the ranks ran together."""
+        return len(self.pairing.teams) == 1 and all(peers.any() for peers in self.matching.peers)
+
+    @property
+    def context(self) -> int | None:
+        return next((table.context for table in self.tables if table.context), None)
+
+    @property
     def simulated(self) -> bool:
         return any(capture.simulated for capture in self.captures)
 

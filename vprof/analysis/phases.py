@@ -97,9 +97,9 @@ def known(value: float) -> float | None:
 
 
 def _rates(steady: pd.DataFrame) -> dict[str, float | None]:
-    def per_second(counts: pd.Series) -> float | None:
+    def per_second(counts: pd.Series, weights: pd.Series | int = 1) -> float | None:
         # A rate from a few of the steps would pass for that of them all.
-        counted_ms = steady["ms"][counts.notna()].sum()
+        counted_ms = (steady["ms"] * weights)[counts.notna()].sum()
         return float(1000 * counts.sum() / counted_ms) if counted_ms > 0 and counts.notna().mean() >= 0.5 else None
 
     return {
@@ -107,7 +107,7 @@ def _rates(steady: pd.DataFrame) -> dict[str, float | None]:
         "mean_step_ms": known(steady["ms"].mean()),
         "steps_per_s": per_second(pd.Series(1.0, steady.index)),
         "tokens_per_s": per_second(steady["counted"]),
-        "tokens_per_s_per_request": per_second(steady["per_request"]),
+        "tokens_per_s_per_request": per_second(steady["per_request"] * steady["requests"], steady["requests"]),
     }
 
 

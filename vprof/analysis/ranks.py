@@ -10,7 +10,7 @@ from vprof.tables.capture import Capture, Process
 
 _NODE_RANK = re.compile(r"--node[-_]rank[ =](\d{1,6})")
 _RANK_IN_NAME = re.compile(r"(?:_TP|Worker-)(\d{1,6})(?:_EP\d+)?$")
-_CLOCKS_MAY_DIFFER_NS = 120e9
+_CLOCKS_MAY_DIFFER_NS = 30e9
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,11 @@ def _span(capture: Capture, process: Process) -> tuple[int, int]:
     return origin + (process.first_ns or 0), origin + (process.last_ns or 0)
 
 
-def _apart_ns(first: tuple[int, int], second: tuple[int, int]) -> int:
+def _apart_ns(capture: Capture, process: Process, other_capture: Capture, other: Process) -> int:
+    """The time from the end of the earlier to the start of the later; not above zero if unknown."""
+    if capture.utc_origin_ns is None or other_capture.utc_origin_ns is None:
+        return 0
+    first, second = _span(capture, process), _span(other_capture, other)
     return max(first[0], second[0]) - min(first[1], second[1])
 
 
@@ -76,30 +80,35 @@ def _refuse_different_runs(
         capture, other_capture = captures[index], captures[other_index]
         if index == other_index:
             continue
-        dated = capture.utc_origin_ns is not None and other_capture.utc_origin_ns is not None
-        apart_ns = _apart_ns(_span(capture, process), _span(other_capture, other)) if dated else 0
-        same_host = capture.host != "" and capture.host == other_capture.host
+        same_gpu = capture.host != "" and (capture.host, process.device) == (other_capture.host, other.device)
         same_rank = process.claimed_rank is not None and process.claimed_rank == other.claimed_rank
-        # Nodes of one run may have clocks that are hours apart, but then they are told apart by name or by rank.
-        distinct = (capture.host and other_capture.host and not same_host) or (
-            process.claimed_rank is not None and other.claimed_rank is not None and not same_rank
-        )
         if capture.profiler != other_capture.profiler:
             reason = "different profilers made them"
-        elif (same_rank or (same_host and process.device == other.device)) and (
-            apart_ns > 0 or process.pid == other.pid
+        elif (same_rank or same_gpu) and (
+            process.pid == other.pid or _apart_ns(capture, process, other_capture, other) > 0
         ):
             reason = "both hold the same rank or GPU"
         elif process.claimed_world and other.claimed_world and process.claimed_world != other.claimed_world:
             reason = f"one is of {process.claimed_world} ranks and the other of {other.claimed_world}"
-        elif apart_ns > (24 * 3600e9 if distinct else _CLOCKS_MAY_DIFFER_NS):
-            reason = "they were recorded at different times"
         else:
             continue
-        raise VprofError(
-            f"{labels[index]} and {labels[other_index]} are not one run: {reason}. "
-            "Give one run at a time, or compare two with vprof diff."
-        )
+        raise _not_one_run(labels[index], labels[other_index], reason)
+
+
+def refuse_if_unlike(captures: Sequence[Capture], labels: Sequence[str], ranks: Sequence[Member]) -> None:
+    """For ranks whose collectives did not match. Where they do, the clocks are wrong or the GPUs are mixed."""
+    for one, other in itertools.combinations(ranks, 2):
+        apart_ns = _apart_ns(captures[one.capture], one.process, captures[other.capture], other.process)
+        if one.capture != other.capture and apart_ns > _CLOCKS_MAY_DIFFER_NS:
+            raise _not_one_run(labels[one.capture], labels[other.capture], "they were recorded at different times")
+        if one.capture != other.capture and len({one.process.gpu, other.process.gpu} - {None}) > 1:
+            raise _not_one_run(labels[one.capture], labels[other.capture], "their GPUs differ")
+
+
+def _not_one_run(first: str, second: str, reason: str) -> VprofError:
+    return VprofError(
+        f"{first} and {second} are not one run: {reason}. Give one run at a time, or compare two with vprof diff."
+    )
 
 
 def _shifts(captures: Sequence[Capture], members: Sequence[tuple[int, Process]]) -> list[int]:

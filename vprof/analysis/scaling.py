@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
+from vprof.analysis.comm.lateness import Lateness
 from vprof.analysis.compare import Comparable, Pace, differences, load_differences, paces, shared_phases
 from vprof.analysis.result import Result
 from vprof.analysis.steps import COMPUTE_ROWS, IDLE_ROWS
@@ -21,7 +22,6 @@ REASONS = {
     "idle time": IDLE_ROWS,
 }
 _FEWEST_SIZES_TO_ESTIMATE = 3
-_ATTENTION_MAY_GROW = 1.25
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,6 @@ def analyse_scaling(runs: Sequence[Comparable], tp_sizes: Sequence[int] | None) 
     runs, sizes = [runs[index] for index in order], sorted(sizes)
     phase, measured = _measure(runs)
     warnings += differences(runs) + (load_differences(phase, measured) if phase else [])
-    warnings += _context_differences(measured)
     base = measured[0]
     by_tokens = all(pace.tokens_per_s for pace in measured)
     rows, shortfall = [], []
@@ -57,7 +56,7 @@ def analyse_scaling(runs: Sequence[Comparable], tp_sizes: Sequence[int] | None) 
         ratio = tp / sizes[0]
         speedup = (pace.tokens_per_s or 0) / (base.tokens_per_s or 1) if by_tokens else base.step_ms / pace.step_ms
         lost = {row: ms - base.budget_ms[row] / ratio for row, ms in pace.budget_ms.items() if base.budget_ms}
-        reasons = {reason: sum(lost[row] for row in members) for reason, members in REASONS.items() if lost}
+        falls_short = pace is not base and sum(lost.values()) > (pace.error_ms or 0)
         errors = [np.nan if item.error_ms is None else item.error_ms / item.step_ms for item in (base, pace)]
         rows.append(
             {
@@ -72,9 +71,7 @@ def analyse_scaling(runs: Sequence[Comparable], tp_sizes: Sequence[int] | None) 
                 "speedup_error": speedup * math.hypot(*errors) if pace is not base else np.nan,
                 "efficiency": speedup / ratio,
                 "lost_ms": lost,
-                "reason": max(reasons, key=reasons.__getitem__)
-                if sum(reasons.values()) > (pace.error_ms or 0) and pace is not base
-                else None,
+                "reason": _largest_loss(lost, run.lateness.get(phase or ""), run.ranks) if falls_short else None,
             }
         )
         if pace is not base:
@@ -104,12 +101,15 @@ def _sizes(runs: Sequence[Comparable], tp_sizes: Sequence[int] | None) -> tuple[
     sizes = list(tp_sizes or (run.tp or run.ranks for run in runs))
     if len(set(sizes)) < len(sizes):
         raise VprofError(
-            f"The runs' TP sizes are {listed(sizes)}: they must differ. Set them with --tp-sizes, or compare two runs of one size with vprof diff."
+            f"The runs' TP sizes are {listed(sizes)}: they must differ. Set them with --tp-sizes, or compare two runs"
+            " of one size with vprof diff."
         )
     assumed = [f"{run.ranks} for {run.label}" for run in runs if not run.tp and tp_sizes is None]
-    return sizes, [
-        f"The number of ranks was taken as the TP size: {listed(assumed)}. If it is not, pass --tp-sizes."
-    ] if assumed else []
+    return sizes, (
+        [f"The number of ranks was taken as the TP size: {listed(assumed)}. If it is not, pass --tp-sizes."]
+        if assumed
+        else []
+    )
 
 
 def _measure(runs: Sequence[Comparable]) -> tuple[str | None, list[Pace]]:
@@ -137,25 +137,28 @@ def bench_paces(runs: Sequence[Comparable]) -> list[Pace]:
     raise VprofError("The benchmarks share no figure: compare results of one kind, in which requests completed.")
 
 
-def _context_differences(measured: Sequence[Pace]) -> list[str]:
-    """A trace seldom holds the context's length, but attention that grows with more GPUs gives it away."""
-    times = [pace.budget_ms.get("attention", 0) for pace in measured]
-    if times[0] and max(times) > _ATTENTION_MAY_GROW * times[0]:
-        return [
-            "The runs' loads seem to differ: attention takes longer on more GPUs, as it would with longer contexts."
-        ]
-    return []
+def _largest_loss(lost: dict[str, float], late: Lateness | None, ranks: int) -> str:
+    reasons = {reason: sum(lost[row] for row in members) for reason, members in REASONS.items()}
+    if late:
+        # In the mean budget one late rank is spread over its own rows and the others' waiting.
+        reasons["kernels that did not shrink"] -= (late.extra_compute_ms or 0) / ranks
+        reasons["idle time"] -= (late.extra_idle_ms or 0) / ranks
+        reasons[f"waiting for rank {late.rank}"] = max(late.others_wait_ms, reasons.pop("waiting"))
+    return max(reasons, key=reasons.__getitem__)
 
 
 def _estimate(runs: pd.DataFrame) -> Estimate | None:
-    """Time as a part that splits, a part that does not and a part that grows with each doubling.
+    """Time as a part that splits, a part that does not, and communication, which may grow with each doubling.
 
-    Three sizes cannot settle three parts, so the fits that leave one out give the range.
+    A few sizes cannot settle which, so the fits that need no negative part give a range.
     """
     ratio = np.append(runs["tp"], 2 * runs["tp"].iloc[-1]) / runs["tp"].iloc[0]
-    terms, time = np.column_stack([1 / ratio, np.ones(len(ratio)), np.log2(ratio)]), 1 / runs["speedup"].to_numpy()
+    terms, time = (
+        np.column_stack([1 / ratio, np.ones(len(ratio)), np.log2(ratio), ratio * runs["tp"].iloc[0] > 1]),
+        1 / runs["speedup"].to_numpy(),
+    )
     guesses = []
-    for chosen in ([0, 1, 2], [0, 1], [0, 2]):
+    for chosen in ([0, 1, 2], [0, 1, 3], [0, 1], [0, 2]):
         weights = np.linalg.lstsq(terms[:-1, chosen], time, rcond=None)[0]
         fitted = terms[:, chosen] @ weights
         if (weights >= -1e-9).all():

@@ -86,7 +86,8 @@ def trace_notes(joined: Joined) -> list[str]:
     settings, notes = joined.settings, []
     if (settings.pp or 1) > 1:
         notes.append(
-            "With pipeline parallelism a step is one stage's, and a request waits several for each token: see the log for its rate."
+            "With pipeline parallelism a step is one stage's, and a request waits several for each token: see the log"
+            " for its rate."
         )
     if len(joined.steps) and (
         (settings.dp or 1) > 1 or (len(joined.pairing.teams) > 1 and not joined.matching.unsplit_reason)

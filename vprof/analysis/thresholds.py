@@ -13,6 +13,7 @@ KERNELS_LOST = 0.01  # of the work launched, not counting the capture's end
 KERNELS_LOST_AT_END = 0.2
 GRAPHS_UNTRACED = 0.05  # of GPU time
 UNRECOGNISED = 0.1  # of GPU time
+FEW_STEPS = 3
 HOST_BOUND = 0.15  # `idle_host`, of a step
 COMM_HEAVY = 0.15  # transfer, of a step
 SLOWER_THAN_LINK = 2.0

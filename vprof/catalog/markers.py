@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 PLUGIN_PREFIX = "vprof/1 "
+_CONTEXT = re.compile(r"_generation_(\d{1,9})\(sq\d+sk(\d{1,15})|step\[DECODE bs=(\d{1,9}) .*g_sk=(\d{1,15})")
 _PLUGIN_FIELD = re.compile(r" (\w+)=(\d{1,15})(?!\S)")
 
 
@@ -27,6 +28,13 @@ class Marker:
     read: Callable[[re.Match[str]], Label]
 
 
+def context_length(name: str) -> float | None:
+    """The tokens in a mean decoding request, from the detailed form of a marker."""
+    match = _CONTEXT.search(name[:400]) if "sk" in name else None
+    requests, tokens = (int(group) for group in match.groups() if group) if match else (0, 0)
+    return tokens / requests if requests else None
+
+
 def plugin_fields(name: str, kind: str) -> dict[str, int] | None:
     """The numbers in one of the plug-in's ranges, if it is of this kind."""
     if not name.startswith(f"{PLUGIN_PREFIX}{kind} "):
@@ -35,10 +43,14 @@ def plugin_fields(name: str, kind: str) -> dict[str, int] | None:
 
 
 def _phase(prefilling: int, decoding: int) -> str | None:
-    return {(True, True): "mixed", (True, False): "prefill", (False, True): "decode"}.get((prefilling > 0, decoding > 0))
+    return {(True, True): "mixed", (True, False): "prefill", (False, True): "decode"}.get(
+        (prefilling > 0, decoding > 0)
+    )
 
 
-def _counted(prefilling: int, prompt_tokens: int, decoding: int, decode_tokens: int, number: int | None = None) -> Label:
+def _counted(
+    prefilling: int, prompt_tokens: int, decoding: int, decode_tokens: int, number: int | None = None
+) -> Label:
     tokens = prompt_tokens + decode_tokens
     return Label(_phase(prefilling, decoding), prefilling + decoding, tokens, number, decode_tokens > decoding)
 
@@ -76,9 +88,21 @@ def _marker(engine: str, source: str, pattern: str, read: Callable[[re.Match[str
 PLUGIN = _marker("vLLM", "vprof's plug-in", f"{PLUGIN_PREFIX}step ", _plugin)
 MARKERS = (
     PLUGIN,
-    _marker("SGLang", "SGLang's markers", r"step\[(DECODE|EXTEND|MIXED|(?:TARGET_)?VERIFY) bs=(#)(?: toks=(#))?", _sglang),
-    _marker("vLLM", "vLLM's markers", r"execute_(?:#_)?context_(#)\((?:sq)?(#)[^)]{0,99}\)_generation_(#)\((?:sq)?(#)", _tokens_and_requests),
+    _marker(
+        "SGLang", "SGLang's markers", r"step\[(DECODE|EXTEND|MIXED|(?:TARGET_)?VERIFY) bs=(#)(?: toks=(#))?", _sglang
+    ),
+    _marker(
+        "vLLM",
+        "vLLM's markers",
+        r"execute_(?:#_)?context_(#)\((?:sq)?(#)[^)]{0,99}\)_generation_(#)\((?:sq)?(#)",
+        _tokens_and_requests,
+    ),
     _marker("vLLM", "vLLM's markers", r"execute_new_(#)_cached_(#)", _requests_only),
-    _marker("TensorRT-LLM", "TensorRT-LLM's markers", r"(?:\[Executor\] _forward_step #|executeStep): (#) ctx reqs, (?:# ctx tokens, )?(#) gen reqs", _requests_only),
+    _marker(
+        "TensorRT-LLM",
+        "TensorRT-LLM's markers",
+        r"(?:\[Executor\] _forward_step #|executeStep): (#) ctx reqs, (?:# ctx tokens, )?(#) gen reqs",
+        _requests_only,
+    ),
     _marker("vLLM", "vLLM's scopes", r"(?:gpu_model_runner: preprocess|Preprocess)$", lambda _: Label()),
-)  # fmt: skip
+)

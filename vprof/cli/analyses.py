@@ -87,7 +87,8 @@ def startup(shared: Shared, inputs: Inputs, json: Json = False, csv: Csv = False
     run = shared.load(*inputs)
     if run.startup is None:
         raise VprofError(
-            f"{run.label}: holds no start of vLLM. Give the server's log, or record one: vprof record --startup -- vllm serve MODEL"
+            f"{run.label}: holds no start of vLLM. Give the server's log, or record one: vprof record --startup -- vllm"
+            " serve MODEL"
         )
     about = [finding.id for finding in run.startup_findings]
     _print(run, run.startup, run.startup.timeline, about, json, csv)

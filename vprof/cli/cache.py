@@ -38,5 +38,6 @@ def cache(
         return
     cleared = f"Freed {byte_size(freed)}. " if clear else ""
     print(
-        f"{cleared}{store.folder}: {counted(len(sizes), 'entry', 'entries')}, {byte_size(size)} of at most {byte_size(limit)}."
+        f"{cleared}{store.folder}: {counted(len(sizes), 'entry', 'entries')}, {byte_size(size)} of at most"
+        f" {byte_size(limit)}."
     )

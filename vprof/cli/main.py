@@ -1,17 +1,43 @@
 """The `vprof` command."""
 
+import functools
+import os
 import signal
 import sys
-from typing import Annotated
+from collections.abc import Callable
+from typing import Annotated, Any
 
 import typer
 
 from vprof import __version__
-from vprof.cli import analyses, cache, compare, export, record
+from vprof.cli import analyses, cache, compare, doctor, export, recipe, record, report
 from vprof.errors import VprofError
 from vprof.progress import warn
 
 BAD_INPUT = 2
+
+
+def _with_exit_codes(command: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(command)
+    def run(**given: Any) -> None:
+        try:
+            try:
+                return command(**given)
+            finally:
+                sys.stdout.flush()
+        except VprofError as error:
+            warn(str(error))
+        except MemoryError:
+            warn("out of memory. Record fewer steps, or spread the ranks over a cluster with --dask.")
+        except OSError as error:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python would try to flush it again
+            if isinstance(error, BrokenPipeError):  # Typer would exit 1, which means that a gate failed
+                raise typer.Exit(128 + signal.SIGPIPE) from None
+            warn(f"{error.filename}: {error.strerror}." if error.filename else f"{error.strerror or error}.")
+        raise typer.Exit(BAD_INPUT)
+
+    return run
+
 
 app = typer.Typer(
     add_completion=False,
@@ -30,9 +56,10 @@ for command in (
         analyses.startup,
         analyses.ceiling,
     ),
-    *(compare.scaling, compare.diff, export.export, record.record, cache.cache),
+    *(report.report, compare.scaling, compare.diff, export.export, recipe.recipe),
+    *(record.record, doctor.doctor, cache.cache),
 ):
-    app.command()(command)
+    app.command()(_with_exit_codes(command))
 
 
 def _print_version(asked: bool) -> None:
@@ -54,11 +81,4 @@ def main() -> None:
     # Stopped like this, vprof still ends its nsys and removes what is half written.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
-    try:
-        app(prog_name="vprof")
-    except VprofError as error:
-        warn(str(error))
-        sys.exit(BAD_INPUT)
-    except MemoryError:
-        warn("out of memory. Record fewer steps, or spread the ranks over a cluster with --dask.")
-        sys.exit(BAD_INPUT)
+    app(prog_name="vprof")

@@ -32,7 +32,7 @@ def check_report(report: Path, label: str) -> None:
     if extra := len(tail) - len(tail.rstrip()) if tail.rstrip().endswith(_TRAILER) else 0:
         raise VprofError(
             f"{label}: a newline was added after the end of the report, as an editor or a text upload does, so nsys "
-            f"cannot read it. Remove it: head -c {size - extra} {shlex.quote(label)} > fixed.nsys-rep"
+            f"cannot read it. Remove it:\n  head -c {size - extra} {shlex.quote(label)} > fixed.nsys-rep"
         )
 
 
@@ -48,7 +48,9 @@ def export_sqlite(report: Path, label: str, output: Path, nsys: Path | None, tab
     only = ["--tables", ",".join(f"^{table}$" for table in tables)] if tables else []
     # Without --include-json NCCL's message sizes are dropped, but older versions lack it, or both options.
     for optional in (["--include-json", "true", *only], only, []):
-        status, said = run_watched([*command, *optional, str(report)], f"Exporting {label} with nsys", report, output.parent)
+        status, said = run_watched(
+            [*command, *optional, str(report)], f"Exporting {label} with nsys", report, output.parent
+        )
         if status == 0 or not _UNKNOWN_OPTION.search(said):
             break
     if status != 0 or not output.exists():
@@ -57,7 +59,9 @@ def export_sqlite(report: Path, label: str, output: Path, nsys: Path | None, tab
 
 def _explain(status: int, said: str, label: str, folder: Path) -> str:
     if shutil.disk_usage(folder).free < _NEARLY_FULL_BYTES or "disk is full" in said:
-        return f"the disk that holds {folder} filled up during the export. Make room, or set VPROF_CACHE to another disk."
+        return (
+            f"the disk that holds {folder} filled up during the export. Make room, or set VPROF_CACHE to another disk."
+        )
     if _TOO_NEW.search(said):
         return (
             f"the report is from a newer nsys than the one installed here. {INSTALL_HINT} "

@@ -28,7 +28,13 @@ def run_watched(
     with tempfile.TemporaryFile() as output, working(message) as task:
         try:
             process = subprocess.Popen(
-                command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, cwd=folder, env=environment, start_new_session=True
+                command,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                cwd=folder,
+                env=environment,
+                start_new_session=True,
             )
         except OSError as error:
             raise VprofError(f"{command[0]} cannot be run: {error.strerror}.") from None
@@ -62,7 +68,9 @@ def stop_all() -> None:
 
 def _patience_s(report: Path) -> float:
     try:
-        return float(os.environ.get("VPROF_NSYS_TIMEOUT") or _PATIENCE_S + _PATIENCE_S_PER_MB * report.stat().st_size / 1e6)
+        return float(
+            os.environ.get("VPROF_NSYS_TIMEOUT") or _PATIENCE_S + _PATIENCE_S_PER_MB * report.stat().st_size / 1e6
+        )
     except ValueError:
         raise VprofError("VPROF_NSYS_TIMEOUT must be a number of seconds.") from None
 

@@ -22,6 +22,7 @@ from vprof.analysis.joined import Joined
 from vprof.analysis.kernel_tables import KernelShares, analyse_kernel_tables
 from vprof.analysis.kernels import Kernels, analyse_kernels
 from vprof.analysis.moe import Moe, analyse_moe_time
+from vprof.analysis.ranks import refuse_if_unlike
 from vprof.analysis.serving import Serving, analyse_serving
 from vprof.analysis.settings import Settings, read_settings
 from vprof.analysis.startup.analyse import analyse_startup
@@ -35,6 +36,8 @@ from vprof.pipeline.traces import read_traces
 from vprof.tables.documents import Documents
 from vprof.tables.model import Model
 
+_ADD_THE_MODEL = "To learn whether this is all that the hardware can do, add the model's folder or its config.json."
+
 
 class Answers:
     def __init__(self, paths: list[str | Path], options: Options, executor: Executor | None = None) -> None:
@@ -43,6 +46,9 @@ class Answers:
         self.traced = read_traces(self.inputs.traces, options, executor)
         if self.inputs.traces and not options.no_cache:
             self.inputs.cache.trim()
+        if len(self.traced.traces) > 1 and not self.joined.in_step:
+            labels = [trace.source.label for trace in self.traced.traces]
+            refuse_if_unlike(self.joined.captures, labels, self.joined.ranks)
 
     @property
     def label(self) -> str:
@@ -121,9 +127,12 @@ class Answers:
     @cached_property
     def ceiling_or_need(self) -> Ceiling | str:
         try:
-            return self.ceiling
+            # From a log alone it holds only for a dense model, which is worth saying only beside a measured rate.
+            if self.model or self.ceiling.measured_tokens_per_s_per_request:
+                return self.ceiling
         except VprofError as error:
             return str(error)
+        return _ADD_THE_MODEL
 
     @cached_property
     def evidence(self) -> Evidence | None:
@@ -131,7 +140,13 @@ class Answers:
             return None
         moe_time = self.moe.time if self.moe else None
         return Evidence(
-            self.joined, check_health(self.joined), self.kernels, self.comm, moe_time, bool(self.options.window)
+            self.joined,
+            check_health(self.joined),
+            self.kernels,
+            self.comm,
+            moe_time,
+            bool(self.options.window),
+            bool(self.startup and self.startup.starts),
         )
 
     @cached_property
@@ -153,7 +168,7 @@ class Answers:
             others += ceiling_findings(self.ceiling_or_need)
         # What a trace shows, it shows with a figure, where a log only hints at it.
         told = {finding.id for finding in traced}
-        return ranked([*traced, *(finding for finding in others if finding.id not in told)])
+        return ranked([*traced, *(finding for finding in others if finding.id not in told)], phase is not None)
 
     @cached_property
     def summary(self) -> Summary:
@@ -161,11 +176,7 @@ class Answers:
         notes = trace_notes(joined)
         decoded = joined.phases["decode"] or (self.serving and len(self.serving.by_batch))
         if isinstance(ceiling, str) and (self.model or (decoded and not joined.host_only)):
-            notes.append(
-                ceiling
-                if self.model
-                else "To learn whether this is all that the hardware can do, add the model's folder or its config.json."
-            )
+            notes.append(ceiling if self.model else _ADD_THE_MODEL)
         spans = [table.span_ns / 1e6 for table in joined.tables if table.span_ns]
         counted = joined.steps["accepted"]
         return Summary(

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import pandas as pd
 
-from vprof.analysis.compare import Comparable
+from vprof.analysis.compare import Comparable, likely_context
 from vprof.analysis.diff import Diff, analyse_diff
 from vprof.analysis.kernel_tables import KernelShares
 from vprof.analysis.scaling import Scaling, analyse_scaling
@@ -38,6 +38,8 @@ def _comparable(run: Answers) -> Comparable:
         ranks=max(len(joined.ranks), joined.expected_ranks or 0) if joined.ranks else 0,
         gpu=run.settings.gpu,
         model=model.rstrip("/").rpartition("/")[2] if model else None,
+        context=joined.context or likely_context(joined.steps),
+        lateness=joined.lateness,
         stacks=bool(run.evidence and run.evidence.health.stacks),
         simulated=joined.simulated,
         steps=joined.steps[joined.steps["steady"] & (joined.steps["ms"] > 0)],

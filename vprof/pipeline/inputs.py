@@ -49,7 +49,7 @@ def gather(paths: Sequence[str | Path], options: Options, local: bool = True) ->
     inputs = Inputs([str(path) for path in paths], Cache(Path(scratch.name) if options.no_cache else None), scratch)
     given = [_source(path, Path(scratch.name)) for path in paths]
     found = [[(source, kind_of(source))] if not source.path.is_dir() else folder_contents(source) for source in given]
-    found = [_without_perfetto(pairs) for pairs in found]
+    found = [[(_named_in_utf8(source), kind) for source, kind in _without_perfetto(pairs)] for pairs in found]
     everything = [pair for pairs in found for pair in pairs]
     # vLLM writes a table of the same kernels beside each trace.
     has_traces = any(kind in (*NSYS_KINDS, Kind.TORCH) for _, kind in everything)
@@ -89,6 +89,11 @@ def gather(paths: Sequence[str | Path], options: Options, local: bool = True) ->
         first, *_, last = inputs.documents.models
         raise VprofError(f"{first.label} and {last.label} are different models. Give one.")
     return inputs
+
+
+def _named_in_utf8(source: Source) -> Source:
+    """A file's name may hold other bytes, which no table can."""
+    return Source(source.path, source.label.encode(errors="backslashreplace").decode())
 
 
 def _without_perfetto(pairs: list[tuple[Source, Kind]]) -> list[tuple[Source, Kind]]:

@@ -79,7 +79,7 @@ def ceiling_setup(
         ep=settings.ep,
         pp=settings.pp,
         batch=batch,
-        context=options.context,
+        context=options.context or joined.context,
         weights=options.weights,
         kv_cache_dtype=settings.kv_cache_dtype,
         acceptance=acceptance,

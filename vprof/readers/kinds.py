@@ -98,7 +98,7 @@ def kind_of(source: Source) -> Kind:
         cause = "is empty."
     elif head[257:262] == b"ustar":
         cause = "is a tar archive. Unpack it first."
-    elif head.count(b"\0") > len(head) // 50 + 1:
+    elif not cause and head.count(b"\0") > len(head) // 50 + 1:
         cause = "is a binary file that vprof does not know: not an nsys report, SQLite or a PyTorch trace."
     if cause:
         raise Foreign(f"{source.label}: {cause}")

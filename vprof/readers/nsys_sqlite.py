@@ -34,10 +34,28 @@ USED_TABLES = (
 _ID_BITS = 24  # a global id is ... | pid | tid
 _ID_MASK = (1 << _ID_BITS) - 1
 _MARKS_AND_RANGES = "(34, 59, 60, 70, 71)"  # the other event types name domains, threads and categories
-_COPY_KINDS = {1: "HtoD", 2: "DtoH", 3: "HtoA", 4: "AtoH", 8: "DtoD", 9: "HtoH", 10: "PtoP", 11: "HtoD", 12: "DtoH", 13: "DtoD"}
+_COPY_KINDS = {
+    1: "HtoD",
+    2: "DtoH",
+    3: "HtoA",
+    4: "AtoH",
+    8: "DtoD",
+    9: "HtoH",
+    10: "PtoP",
+    11: "HtoD",
+    12: "DtoH",
+    13: "DtoD",
+}
 _CALL_VERSION = re.compile(r"(_ptsz|_ptds|_v\d+)+$")
 _LOST_EVENTS = re.compile(r"dropped|buffer overflow", re.IGNORECASE)
-_OP = {"start_ns": "start", "end_ns": "end", "owner": "globalPid", "device": "deviceId", "stream": "streamId", "correlation": "correlationId"}
+_OP = {
+    "start_ns": "start",
+    "end_ns": "end",
+    "owner": "globalPid",
+    "device": "deviceId",
+    "stream": "streamId",
+    "correlation": "correlationId",
+}
 _HOST_EVENT = {"start_ns": "start", "end_ns": "end", "owner": "globalTid"}
 
 
@@ -70,14 +88,20 @@ def _is_command(setting: str) -> bool:
 
 
 def _named(database: Database, processes: list[Process]) -> tuple[Process, ...]:
-    gpus = dict(database.select("TARGET_INFO_GPU", "id", "name") or database.select("TARGET_INFO_GPU", "deviceId", "name"))
+    gpus = dict(
+        database.select("TARGET_INFO_GPU", "id", "name") or database.select("TARGET_INFO_GPU", "deviceId", "name")
+    )
     # A process numbers only the GPUs that it can see.
-    physical = {(pid, cuda): gpu for gpu, cuda, pid in database.select("TARGET_INFO_CUDA_DEVICE", "gpuId", "cudaId", "pid")}
+    physical = {
+        (pid, cuda): gpu for gpu, cuda, pid in database.select("TARGET_INFO_CUDA_DEVICE", "gpuId", "cudaId", "pid")
+    }
     names = dict(database.select("PROCESSES", "pid", "name"))
     named = []
     for process in processes:
         gpu = gpus.get(physical.get((process.pid, process.device), process.device))
-        named.append(dataclasses.replace(process, gpu=str(gpu) if gpu else None, name=str(names.get(process.pid) or "")))
+        named.append(
+            dataclasses.replace(process, gpu=str(gpu) if gpu else None, name=str(names.get(process.pid) or ""))
+        )
     return tuple(named)
 
 
@@ -87,11 +111,19 @@ class _EventReader:
         self._strings: dict[int, str] = {}
 
     def read(self) -> None:
-        kernel_name = next((name for name in ("demangledName", "shortName") if name in self._database.columns(_KERNELS)), "demangledName")
+        kernel_name = next(
+            (name for name in ("demangledName", "shortName") if name in self._database.columns(_KERNELS)),
+            "demangledName",
+        )
         grid = {"grid_x": "gridX", "grid_y": "gridY", "grid_z": "gridZ"}
         self._ops(_KERNELS, OpKind.KERNEL, {"name": kernel_name, **grid}, self._string)
         self._ops(_GRAPHS, OpKind.GRAPH, {"name": "graphId"}, "Graph {}".format)
-        self._ops(_COPIES, OpKind.COPY, {"name": "copyKind", "bytes": "bytes"}, lambda kind: f"Memcpy {_COPY_KINDS.get(kind, '')}".strip())
+        self._ops(
+            _COPIES,
+            OpKind.COPY,
+            {"name": "copyKind", "bytes": "bytes"},
+            lambda kind: f"Memcpy {_COPY_KINDS.get(kind, '')}".strip(),
+        )
         self._ops(_SETS, OpKind.SET, {"name": "", "bytes": "bytes"}, lambda _: "Memset")
         for piece in self._pieces(_CALLS, {**_HOST_EVENT, "name": "nameId", "correlation": "correlationId"}):
             piece["name"] = self._codes(piece["name"], lambda key: _CALL_VERSION.sub("", self._string(key)[:200]))
@@ -130,7 +162,9 @@ class _EventReader:
             raise VprofError(f"{self._label}: the table {table} has no '{missing[0]}' column. Export the report again.")
         wanted = {name: f"CAST({quoted(column)} AS INTEGER)" for name, column in numbers.items() if column in present}
         # As bytes, since a program may put anything in a name.
-        wanted |= {name: f"IFNULL(CAST({column} AS BLOB), x'')" for name, column in (texts or {}).items() if column in present}
+        wanted |= {
+            name: f"IFNULL(CAST({column} AS BLOB), x'')" for name, column in (texts or {}).items() if column in present
+        }
         for piece in self._database.pieces(table, wanted, f"{where} AND start IS NOT NULL"):
             columns: dict[str, Any] = {name: piece[name] if name in wanted else None for name in texts or {}}
             for name in numbers:

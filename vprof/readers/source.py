@@ -7,12 +7,28 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO, TextIO, cast
+from typing import Any, BinaryIO, TextIO, cast
 
 from vprof.errors import VprofError
 
 HEAD_BYTES = 1 << 16
 _GZIP_MAGIC = b"\x1f\x8b"
+_PIECE_BYTES = 1 << 20
+_MOST_EXPANSION = 300  # real traces and logs grow 10 to 40 times
+_SMALL_BYTES = 32 << 20
+
+
+class _Gunzipped(io.RawIOBase):
+    def __init__(self, packed: BinaryIO) -> None:
+        self._packed, self._unpacked = packed, gzip.GzipFile(fileobj=packed)
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        if self._unpacked.tell() > max(_SMALL_BYTES, _MOST_EXPANSION * self._packed.tell()):
+            raise gzip.BadGzipFile(f"it unpacks to over {_MOST_EXPANSION} times its size, which is the limit")
+        return self._unpacked.readinto(buffer)
 
 
 @dataclass(frozen=True)
@@ -32,7 +48,7 @@ class Source:
         try:
             with self.path.open("rb") as file:
                 gzipped = file.peek(2)[:2] == _GZIP_MAGIC
-                yield cast(BinaryIO, gzip.GzipFile(fileobj=file) if gzipped else file)
+                yield cast(BinaryIO, io.BufferedReader(_Gunzipped(file)) if gzipped else file)
         except (EOFError, zlib.error, gzip.BadGzipFile) as error:
             raise self.error(f"the gzip file is cut short or damaged ({error}). Copy it again.") from None
         except OSError as error:
@@ -50,11 +66,14 @@ class Source:
             return file.read(HEAD_BYTES)
 
     def read_bytes(self, limit: int, what: str) -> bytes:
+        data = io.BytesIO()
         with self.open_bytes() as file:
-            data = file.read(limit + 1)
-        if len(data) > limit:
+            too_large = self.path.stat().st_size > limit
+            while not too_large and data.write(file.read(_PIECE_BYTES)):
+                too_large = data.tell() > limit
+        if too_large:
             raise self.error(f"is over the limit of {limit >> 20:,} MB for {what}.")
-        return data
+        return data.getvalue()
 
     def read_text(self, limit: int, what: str) -> str:
         return self.read_bytes(limit, what).decode("utf-8-sig", errors="replace")

@@ -48,7 +48,9 @@ class Database:
 
         The driver types a column by its first rows, so each expression must have one type.
         """
-        ((first, last),) = self.rows(f"SELECT (SELECT min(rowid) FROM {quoted(table)}), (SELECT max(rowid) FROM {quoted(table)})")
+        ((first, last),) = self.rows(
+            f"SELECT (SELECT min(rowid) FROM {quoted(table)}), (SELECT max(rowid) FROM {quoted(table)})"
+        )
         if first is None:
             return
         size = max(_PIECE_ROWS, (last - first) // _MOST_PIECES)
@@ -58,7 +60,9 @@ class Database:
             ahead: deque[Future[pa.Table]] = deque()
             for low in range(first, last + 1, size):
                 rows = f"rowid BETWEEN {low} AND {min(low + size - 1, last)}"
-                ahead.append(pool.submit(self._read, f"SELECT {selected} FROM {quoted(table)} WHERE {rows} AND {where}"))
+                ahead.append(
+                    pool.submit(self._read, f"SELECT {selected} FROM {quoted(table)} WHERE {rows} AND {where}")
+                )
                 if len(ahead) > threads and len(piece := ahead.popleft().result()):
                     yield piece
             yield from filter(len, (future.result() for future in ahead))
@@ -87,4 +91,6 @@ def open_database(path: Path, label: str) -> Iterator[Database]:
             yield Database(uri, connection)
     except (sqlite3.Error, adbc_driver_manager.Error) as error:
         cause = str(error).splitlines()[0]
-        raise VprofError(f"{label}: the SQLite file is cut short or damaged ({cause}). Copy or export it again.") from None
+        raise VprofError(
+            f"{label}: the SQLite file is cut short or damaged ({cause}). Copy or export it again."
+        ) from None

@@ -52,7 +52,9 @@ class StoreWriter:
             piece = {}
             for name, dtype in TABLES[table].items():
                 values = columns.get(name, _UNKNOWN.get(name, 0))
-                piece[name] = values[rows].astype(dtype, copy=False) if np.ndim(values) else np.full(len(own), values, dtype)
+                piece[name] = (
+                    values[rows].astype(dtype, copy=False) if np.ndim(values) else np.full(len(own), values, dtype)
+                )
                 self._write(_file_name(table, *key, name), np.ascontiguousarray(piece[name]))
             self._seen.setdefault(key, _Tally()).add(table, piece)
 
@@ -104,8 +106,11 @@ def _describe(pid: int, device: int, own: _Tally, host_side: _Tally, names: list
     rank, world = facts.get("rank"), facts.get("world")
     if rank is None:
         joined = (payload_fields(names[code]) for code in sorted(host_side.payloads - {-1}))
-        claims = [(-fields[PAYLOAD_RANKS], order, fields[PAYLOAD_RANK]) for order, fields in enumerate(joined)
-                  if PAYLOAD_RANK in fields and PAYLOAD_RANKS in fields]  # fmt: skip
+        claims = [
+            (-fields[PAYLOAD_RANKS], order, fields[PAYLOAD_RANK])
+            for order, fields in enumerate(joined)
+            if PAYLOAD_RANK in fields and PAYLOAD_RANKS in fields
+        ]
         if claims:  # the first of the largest communicators is the whole run
             world, rank = -min(claims)[0], min(claims)[2]
     first, last = min(own.edges, default=None), max(own.edges, default=None)
@@ -141,7 +146,9 @@ class Store:
         )
 
     def _table(self, table: str, pid: int, device: int) -> pd.DataFrame:
-        columns = {name: self._column(_file_name(table, pid, device, name), dtype) for name, dtype in TABLES[table].items()}
+        columns = {
+            name: self._column(_file_name(table, pid, device, name), dtype) for name, dtype in TABLES[table].items()
+        }
         start, end = columns["start_ns"], columns["end_ns"]
         if (start[1:] <= start[:-1]).any():
             order = np.argsort(start, kind="stable")

@@ -14,18 +14,35 @@ from vprof.intervals import Array
 from vprof.readers.source import Source
 from vprof.readers.store import NO_DEVICE, StoreWriter
 from vprof.tables.capture import Capture
-from vprof.tables.events import PAYLOAD_BYTES, PAYLOAD_GROUP, OpKind
+from vprof.tables.events import PAYLOAD_BYTES, PAYLOAD_GROUP, TABLES, OpKind
 
 LIMIT_BYTES = 4 << 30
-_BATCH = 100_000
+_BATCH = 50_000
 _LARGEST_MICROSECONDS = 4e15  # the year 2096, which still fits 64 bits as nanoseconds
-_OP_KINDS = {"kernel": OpKind.KERNEL, "gpu_memcpy": OpKind.COPY, "memcpy": OpKind.COPY, "gpu_memset": OpKind.SET, "memset": OpKind.SET}
+_OP_KINDS = {
+    "kernel": OpKind.KERNEL,
+    "gpu_memcpy": OpKind.COPY,
+    "memcpy": OpKind.COPY,
+    "gpu_memset": OpKind.SET,
+    "memset": OpKind.SET,
+}
 _TABLE_OF = {
     **dict.fromkeys(_OP_KINDS, "ops"),
     **dict.fromkeys(("cuda_runtime", "cuda_driver", "runtime"), "calls"),
     **dict.fromkeys(("user_annotation", "cpu_op", "operator"), "ranges"),
 }
-_ELEMENT_BYTES = {"BFloat16": 2, "Half": 2, "Float": 4, "Double": 8, "Int": 4, "Long": 8, "Byte": 1, "Char": 1, "Float8_e4m3fn": 1}
+_ELEMENT_BYTES = {
+    "BFloat16": 2,
+    "Half": 2,
+    "Float": 4,
+    "Double": 8,
+    "Int": 4,
+    "Long": 8,
+    "Byte": 1,
+    "Char": 1,
+    "Float8_e4m3fn": 1,
+}
+_HOST_EVENT = re.compile(rb'"(cuda_runtime|cuda_driver|user_annotation|cpu_op)"')
 _TOP_LEVEL_KEY = re.compile(r'"(traceEvents|deviceProperties)"\s*:')
 
 
@@ -63,7 +80,7 @@ class _Distributed(msgspec.Struct):
 
 
 class _Trace(msgspec.Struct, rename="camel"):
-    trace_events: list[_Event]
+    trace_events: list[msgspec.Raw]
     device_properties: list[_Named] = []
     distributed_info: _Distributed = msgspec.field(default_factory=_Distributed)
     base_time_nanoseconds: int = 0
@@ -85,27 +102,32 @@ def read_torch_trace(source: Source, store: StoreWriter) -> Capture:
 
 
 def _read(trace: _Trace, source: Source, store: StoreWriter) -> Capture:
-    tables: dict[str | None, list[_Event]] = {"ops": [], "calls": [], "ranges": [], None: []}
-    table_of = {category: _TABLE_OF.get(category.lower()) for category in {event.cat for event in trace.trace_events}}
-    for event in trace.trace_events:
-        tables[table_of[event.cat] if event.ph == "X" else None].append(event)
-    if not (tables["ops"] or tables["calls"] or tables["ranges"] or trace.device_properties or "Trace" in table_of):
+    pid, origin_us = _pid(trace), None
+    titles: dict[int | str, bytes] = {}
+    categories: set[str] = set()
+    for low in range(0, len(trace.trace_events), _BATCH):
+        # In batches, as most events are Python's stacks, which take memory and are not used.
+        text = (b"[%b]" % b",".join(trace.trace_events[low : low + _BATCH])).decode(errors="replace")
+        events = msgspec.json.decode(text, type=list[_Event], strict=False)
+        table_of = {category: _TABLE_OF.get(category.lower()) for category in {event.cat for event in events}}
+        categories.update(table_of)
+        titles |= {event.pid: bytes(event.args) for event in events if event.name == "process_name"}
+        used = [event for event in events if table_of[event.cat] and event.ph == "X"]
+        for table in TABLES:
+            if chosen := [event for event in used if table_of[event.cat] == table]:
+                origin_us = int(chosen[0].ts) if origin_us is None else origin_us
+                _append(table, chosen, pid, origin_us, store)
+    if origin_us is None and not trace.device_properties and "Trace" not in categories:
         raise source.error("is a Chrome trace, but not one from PyTorch's profiler: it has no kernels or operators.")
 
-    # Kernels carry their GPU's number in place of a pid; one trace is one process.
-    pid = next((event.pid for event in (*tables["calls"][:1], *tables["ranges"][:1]) if isinstance(event.pid, int)), 0)
-    origin_us = int(min((event.ts for name in ("ops", "calls", "ranges") for event in tables[name]), default=0))
-    for table in ("ops", "calls", "ranges"):
-        for low in range(0, len(tables[table]), _BATCH):
-            _append(table, tables[table][low : low + _BATCH], pid % (1 << 32), origin_us, store)
-
     gpus = {device.id: device.name for device in trace.device_properties}
-    titles = (event for event in tables[None] if event.name == "process_name" and event.pid == pid)
-    name = next((msgspec.json.decode(event.args, type=_Named).name for event in titles), "")
+    name = msgspec.json.decode(titles.get(pid, b"{}"), type=_Named).name
     processes = (
         dataclasses.replace(
             process,
-            gpu=(gpus.get(process.device) or next(iter(gpus.values()), "") or None) if process.device != NO_DEVICE else None,
+            gpu=(gpus.get(process.device) or next(iter(gpus.values()), "") or None)
+            if process.device != NO_DEVICE
+            else None,
             name=name,
             claimed_rank=trace.distributed_info.rank,
             claimed_world=trace.distributed_info.world_size,
@@ -115,23 +137,37 @@ def _read(trace: _Trace, source: Source, store: StoreWriter) -> Capture:
     return Capture(
         "torch",
         host=trace.host_name,
-        utc_origin_ns=int(np.int64(trace.base_time_nanoseconds + origin_us * 1000)),
-        stacks=bool(trace.with_stack) or "python_function" in table_of,
+        utc_origin_ns=int(np.int64(trace.base_time_nanoseconds + (origin_us or 0) * 1000)),
+        stacks=bool(trace.with_stack) or "python_function" in categories,
         processes=tuple(processes),
     )
 
 
+def _pid(trace: _Trace) -> int:
+    """One trace is one process, but its kernels carry their GPU's number in place of a pid."""
+    first = next((raw for raw in trace.trace_events if _HOST_EVENT.search(memoryview(raw))), b"{}")
+    pid = msgspec.json.decode(bytes(first).decode(errors="replace"), type=_Event, strict=False).pid
+    return pid % (1 << 32) if isinstance(pid, int) else 0
+
+
 def _append(table: str, events: Sequence[_Event], pid: int, origin_us: int, store: StoreWriter) -> None:
     start_ns = _nanoseconds(np.array([event.ts for event in events]) - origin_us)
-    columns: dict[str, Any] = {"start_ns": start_ns, "end_ns": start_ns + _nanoseconds(np.array([event.dur for event in events]))}
+    columns: dict[str, Any] = {
+        "start_ns": start_ns,
+        "end_ns": start_ns + _nanoseconds(np.array([event.dur for event in events])),
+    }
     names = [event.name for event in events]
     device = None
     if table != "ranges":
-        arguments = msgspec.json.decode(b"[%b]" % b",".join([event.args for event in events]), type=list[_Arguments], strict=False)
+        arguments = msgspec.json.decode(
+            b"[%b]" % b",".join([event.args for event in events]), type=list[_Arguments], strict=False
+        )
         columns["correlation"] = np.array([item.correlation for item in arguments], np.int64)
     if table == "ops":
         kinds = [_OP_KINDS[event.cat.lower()] for event in events]
-        names = [name if kind == OpKind.KERNEL else name.partition(" (")[0] for name, kind in zip(names, kinds, strict=True)]
+        names = [
+            name if kind == OpKind.KERNEL else name.partition(" (")[0] for name, kind in zip(names, kinds, strict=True)
+        ]
         numbers = np.array([(item.device, item.stream, item.bytes, *item.grid) for item in arguments], np.int64).T
         device = numbers[0].clip(0, 4095)
         columns |= dict(zip(("stream", "bytes", "grid_x", "grid_y", "grid_z"), numbers[1:], strict=True))
@@ -153,7 +189,9 @@ def _payloads(arguments: Sequence[_Arguments], store: StoreWriter) -> Array:
     for row, item in enumerate(arguments):
         if item.elements_in is not None and item.dtype in _ELEMENT_BYTES:
             # NCCL gives one rank's share of an all-gather or a reduce-scatter: the smaller side.
-            fields = {PAYLOAD_BYTES: min(item.elements_in, item.elements_out or item.elements_in) * _ELEMENT_BYTES[item.dtype]}
+            fields = {
+                PAYLOAD_BYTES: min(item.elements_in, item.elements_out or item.elements_in) * _ELEMENT_BYTES[item.dtype]
+            }
             if item.group.isdecimal():
                 fields[PAYLOAD_GROUP] = int(item.group[:18])
             codes[row] = store.codes([json.dumps(fields)])[0]

@@ -18,10 +18,12 @@ Line = tuple[str, str]  # text and style
 
 
 def show(blocks: Iterable[Block]) -> None:
-    console = Console(highlight=False)
+    console = Console(highlight=False, force_jupyter=False)
     width = min(console.width, _WIDEST) if console.is_terminal else _WIDEST
-    for text, style in _lines(blocks, width):
-        console.print(Styled(printable(text), style), soft_wrap=True)
+    with console.capture() as styled:
+        for text, style in _lines(blocks, width):
+            console.print(Styled(printable(text), style), soft_wrap=True)
+    print(styled.get(), end="")
 
 
 def as_text(blocks: Iterable[Block]) -> str:

@@ -26,10 +26,10 @@ def _nccl(name: str) -> Kernel:
 COPY_IN = Kernel("HtoD", "HtoD", "memory", "cudaMemcpyAsync_v3020")
 COPY_OUT = Kernel("DtoH", "DtoH", "memory", "cudaMemcpyAsync_v3020")
 
-PREFILL_INPUTS = _triton("_prepare_prefill_inputs_kernel", "sampling")
-POSITIONS = _triton("_prepare_pos_seq_lens_kernel", "sampling")
+PREFILL_INPUTS = _triton("_prepare_prefill_inputs_kernel", "norm_act")
+POSITIONS = _triton("_prepare_pos_seq_lens_kernel", "norm_act")
 COMBINE_TOKENS = _triton("_combine_sampled_and_draft_tokens_kernel", "sampling")
-SLOT_MAPPINGS = _triton("_compute_slot_mappings_kernel", "sampling")
+SLOT_MAPPINGS = _triton("_compute_slot_mappings_kernel", "attention")
 GUMBEL = _triton("_gumbel_sample_kernel", "sampling")
 REJECTION = _triton("_rejection_kernel", "sampling")
 COUNT_SAMPLED = _triton("_get_num_sampled_and_rejected_kernel", "sampling")

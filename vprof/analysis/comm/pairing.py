@@ -24,11 +24,9 @@ class Pairing:
 
 
 def pair_steps(members: Sequence[Member], tables: Sequence[RankTables]) -> Pairing:
-    numbers = [table.steps["number"].to_numpy() for table in tables]
-    if all(len(own) and (np.diff(own) > 0).all() and not np.isnan(own).any() for own in numbers):
-        shared = np.unique(np.concatenate(numbers)) if numbers else np.empty(0)
-        return Pairing([np.searchsorted(shared, own) for own in numbers], [list(range(len(tables)))])
     ticks = [_ticks(table) + member.shift_ns for member, table in zip(members, tables, strict=True)]
+    if numbered := _by_number(members, tables, ticks):
+        return numbered
     step_numbers: list[Array] = [np.empty(0, int)] * len(tables)
     teams: list[list[int]] = []
     waiting, used = list(range(len(tables))), 0
@@ -46,6 +44,24 @@ def pair_steps(members: Sequence[Member], tables: Sequence[RankTables]) -> Pairi
         teams.append(list(offsets))
         waiting = [rank for rank in waiting if rank not in offsets]
     return Pairing(step_numbers, teams)
+
+
+def _by_number(members: Sequence[Member], tables: Sequence[RankTables], ticks: Sequence[Array]) -> Pairing | None:
+    """The plug-in numbers the steps, but it does so alike in every run, so the rhythm must not speak against it."""
+    numbers = [table.steps["number"].to_numpy() for table in tables]
+    if not numbers or not all(len(own) and (np.diff(own) > 0).all() and not np.isnan(own).any() for own in numbers):
+        return None
+    for index, member in enumerate(members):
+        if member.capture != members[0].capture and len(tables[index].collectives):
+            _, ours, theirs = np.intersect1d(numbers[0], numbers[index], return_indices=True)
+            leader, other = pd.Series(np.diff(ticks[0][ours])), pd.Series(np.diff(ticks[index][theirs]))
+            if (
+                len(leader) > _FEWEST_INTERVALS
+                and (leader - other).abs().median() > _CLEARLY_BETTER * (leader - other.shift()).abs().median()
+            ):
+                return None
+    shared = np.unique(np.concatenate(numbers))
+    return Pairing([np.searchsorted(shared, own) for own in numbers], [list(range(len(tables)))])
 
 
 def _ticks(table: RankTables) -> Array:

@@ -6,7 +6,10 @@ from vprof.analysis.findings.finding import Finding
 from vprof.phrases import counted, figure, listed
 
 RECORD = "  vprof record -- vllm serve MODEL"
-_NSYS = "  VLLM_WORKER_MULTIPROC_METHOD=spawn nsys profile -t {trace},nvtx --trace-fork-before-exec=true --cuda-graph-trace=node vllm serve MODEL"
+_NSYS = (
+    "  VLLM_WORKER_MULTIPROC_METHOD=spawn nsys profile -t {trace},nvtx --trace-fork-before-exec=true"
+    " --cuda-graph-trace=node vllm serve MODEL"
+)
 _LONGEST_COMMAND = 80
 
 
@@ -25,6 +28,9 @@ def no_gpu_work(evidence: Evidence) -> Finding | None:
     elif health.profiler == "torch":
         text += ". vLLM's frontend writes a trace like this beside those of its workers."
         fix = "Give vprof the whole folder, or the workers' traces: they have 'rank' in their names."
+    elif evidence.holds_server:
+        text += ": the server ran on CPU, stopped before any GPU work, or has workers that nsys did not follow."
+        fix = f"The log still tells of the start. For steps on a GPU, record while it serves:\n{_record_again()}"
     else:
         command = (
             health.command
@@ -32,7 +38,10 @@ def no_gpu_work(evidence: Evidence) -> Finding | None:
             else health.command[: _LONGEST_COMMAND - 3] + "..."
         )
         text += f" of `{command}`." if command else "."
-        fix = f"Profile the server, not the client that sends it requests, and send requests while it records:\n{_record_again()}"
+        fix = (
+            "Profile the server, not the client that sends it requests, and send requests while it"
+            f" records:\n{_record_again()}"
+        )
     return Finding("no-gpu-work", "capture", text, fix)
 
 
@@ -67,9 +76,15 @@ def graphs_not_traced(evidence: Evidence) -> Finding | None:
     share = roles_ms.get("graph", 0) / (sum(roles_ms.values()) or 1)
     unseen = health.launches.unrecorded_graphs - health.launches.unrecorded_at_end
     if share >= thresholds.GRAPHS_UNTRACED:
-        text = f"{share:.0%} of GPU time is in {counted(health.untraced_graphs, 'CUDA graph replay')} whose kernels were not traced. Step times hold, but not what is inside them."
+        text = (
+            f"{share:.0%} of GPU time is in {counted(health.untraced_graphs, 'CUDA graph replay')} whose kernels were"
+            " not traced. Step times hold, but not what is inside them."
+        )
     elif health.kernels and unseen > thresholds.KERNELS_LOST * health.launches.launched and not evidence.windowed:
-        text = f"{counted(unseen, 'CUDA graph launch', 'CUDA graph launches')} left no record on the GPU, so their time counts as idle."
+        text = (
+            f"{counted(unseen, 'CUDA graph launch', 'CUDA graph launches')} left no record on the GPU, so their time"
+            " counts as idle."
+        )
     else:
         return None
     return Finding(
@@ -83,7 +98,10 @@ def missing_ranks(evidence: Evidence) -> Finding | None:
     if not present or not (joined.matching.unsplit_reason == "missing-ranks" or present < (expected or 0)):
         return None
     held = f"{present} of {expected} ranks" if expected and expected > present else "one rank, which has peers"
-    text = f"The capture holds {held}. A collective's time includes waiting for the slowest rank, so without them all it cannot be split into transfer and waiting."
+    text = (
+        f"The capture holds {held}. A collective's time includes waiting for the slowest rank, so without them all it"
+        " cannot be split into transfer and waiting."
+    )
     fix = (
         "Give vprof every rank's file at once; each node writes its own. If there are no others, record on every node:"
     )
@@ -92,8 +110,13 @@ def missing_ranks(evidence: Evidence) -> Finding | None:
 
 def ranks_unmatched(evidence: Evidence) -> Finding | None:
     why = {
-        "steps-unpaired": "The ranks' steps could not be paired: the captures overlap too little, or are of different runs.",
-        "ends-disagree": "The ranks' collectives do not end together: they are of different runs or groups, or many events were lost.",
+        "steps-unpaired": (
+            "The ranks' steps could not be paired: the captures overlap too little, or are of different runs."
+        ),
+        "ends-disagree": (
+            "The ranks' collectives do not end together: they are of different runs or groups, or many events were"
+            " lost."
+        ),
     }.get(evidence.joined.matching.unsplit_reason or "")
     if why is None:
         return None
@@ -113,7 +136,10 @@ def profiler_overhead(evidence: Evidence) -> Finding | None:
         if phase.gpu_bound_tokens_per_s
         else f"{figure(phase.gpu_bound_step_ms or 0)} ms a step"
     )
-    text = f"Stacks were recorded, which slows the host, and the GPU waited for the host {phase.share('idle_host'):.0%} of the time. Unprofiled, expect up to {rate}."
+    text = (
+        f"Stacks were recorded, which slows the host, and the GPU waited for the host {phase.share('idle_host'):.0%} of"
+        f" the time. Unprofiled, expect nearer {rate}."
+    )
     if evidence.health.profiler == "nsys":
         fix = "Record again without --cudabacktrace and --python-backtrace."
     elif evidence.joined.engine == "SGLang":
@@ -129,7 +155,10 @@ def no_steps(evidence: Evidence) -> Finding | None:
     text = "No decode or prefill steps were found, so there is no tokens/s: the figures are of the whole capture."
     if evidence.windowed:
         return Finding("no-steps", "note", text, "Widen --window to hold whole steps.")
-    fix = f"If an NVTX range marks each step, name it with --step-range REGEX. For vLLM, record while it serves requests:\n{RECORD}"
+    fix = (
+        "If an NVTX range marks each step, name it with --step-range REGEX. For vLLM, record while it serves"
+        f" requests:\n{RECORD}"
+    )
     return Finding("no-steps", "note", text, fix)
 
 
@@ -147,7 +176,10 @@ def tokens_unknown(evidence: Evidence) -> Finding | None:
             text,
             "Add the server's log to the inputs, or pass its mean acceptance length as --acceptance N.",
         )
-    text = "The capture does not show how many requests were running, so the rate is in steps. Without speculation each request gets one token a step."
+    text = (
+        "The capture does not show how many requests were running, so the rate is in steps. Without speculation each"
+        " request gets one token a step."
+    )
     return Finding("tokens-unknown", "note", text, "Pass --batch N, and under speculation --acceptance N.")
 
 
@@ -155,7 +187,10 @@ def unrecognised_kernels(evidence: Evidence) -> Finding | None:
     kernels = evidence.kernels.kernels[evidence.kernels.kernels["role"] == "other"]
     if kernels["share"].sum() < thresholds.UNRECOGNISED or "attention" not in evidence.kernels.roles_ms:
         return None
-    text = f"{kernels['share'].sum():.0%} of GPU time is in kernels that vprof does not know, chiefly {listed(kernels['short_name'].head(2))}."
+    text = (
+        f"{kernels['share'].sum():.0%} of GPU time is in kernels that vprof does not know, chiefly"
+        f" {listed(kernels['short_name'].head(2))}."
+    )
     return Finding("unrecognised-kernels", "note", text, "See them with:\n  vprof kernels INPUT...")
 
 

@@ -18,11 +18,17 @@ class Evidence:
     comm: Comm | None
     moe: MoeTime | None
     windowed: bool
+    holds_server: bool  # a start of vLLM is in the inputs
+
+    @property
+    def idle_is_real(self) -> bool:
+        """Kernels that went unrecorded look like idle time."""
+        launches = self.health.launches
+        unrecorded = launches.unrecorded_kernels + launches.unrecorded_graphs - launches.unrecorded_at_end
+        work = max(launches.launched, 0 if launches.unrecorded_graphs else self.health.kernels)
+        return unrecorded <= thresholds.KERNELS_LOST * work
 
     @property
     def host_bound(self) -> bool:
-        """Kernels that went unrecorded look like idle time, which then proves nothing."""
-        phase, launches = self.joined.main_phase, self.health.launches
-        unrecorded = launches.unrecorded_kernels + launches.unrecorded_graphs - launches.unrecorded_at_end
-        complete = unrecorded <= thresholds.KERNELS_LOST * launches.launched
-        return complete and phase is not None and phase.share("idle_host") > thresholds.HOST_BOUND
+        phase = self.joined.main_phase
+        return self.idle_is_real and phase is not None and phase.share("idle_host") > thresholds.HOST_BOUND

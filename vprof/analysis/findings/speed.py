@@ -16,10 +16,11 @@ _LATE_FIXES = {
         "Check that GPU's clock and temperature under load, and that nothing else uses it. A Spark stuck near 700 MHz "
         "needs its power unplugged:\n  nvidia-smi --query-gpu=clocks.sm,temperature.gpu,power.draw --format=csv -l 1"
     ),
-    "more work": "See which kernels differ between the ranks. If they are the experts', try --enable-eplb:\n  vprof moe INPUT...",
+    "more work": (
+        "See which kernels differ between the ranks. If they are the experts', try --enable-eplb:\n  vprof moe INPUT..."
+    ),
     "late launches": (
-        "Give that worker a CPU core of its own: look for other busy processes and a CPU limit on its container. "
-        "CUDA graphs and --async-scheduling leave the host less to do."
+        "Give that worker a CPU core of its own: look for other busy processes, and for a CPU limit on its container."
     ),
     "unknown": "Record more steps, with graphs traced by node, to see why:\n  vprof record -- vllm serve MODEL",
 }
@@ -41,7 +42,8 @@ def _host_gain(evidence: Evidence, phase: Phase) -> float | None:
 
 def eager_mode(evidence: Evidence, phase: Phase) -> Finding | None:
     # Without the API's calls, a graph's kernels look like any others.
-    if phase.name != "decode" or phase.graph_launches_per_step or not evidence.health.launches.launched:
+    launches_known = evidence.health.launches.launched and evidence.idle_is_real
+    if phase.name != "decode" or phase.graph_launches_per_step or not launches_known:
         return None
     gain = _host_gain(evidence, phase)
     text = (
@@ -59,9 +61,15 @@ def eager_mode(evidence: Evidence, phase: Phase) -> Finding | None:
 def host_bound(evidence: Evidence, phase: Phase) -> Finding | None:
     if not evidence.host_bound:
         return None
-    text = f"The GPU waits for the CPU {milliseconds(phase.budget_ms['idle_host'])} of each {step_noun(phase)} ({phase.share('idle_host'):.0%})."
+    text = (
+        f"The GPU waits for the CPU {milliseconds(phase.budget_ms['idle_host'])} of each {step_noun(phase)}"
+        f" ({phase.share('idle_host'):.0%})."
+    )
     if len(top := phase.host_activity.head(2)):
-        text += f" Meanwhile the host is mostly in {listed(f'{row.activity} ({row.share:.0%})' for row in top.itertuples())}."
+        text += (
+            " Meanwhile the host is mostly in"
+            f" {listed(f'{row.activity} ({row.share:.0%})' for row in top.itertuples())}."
+        )
     if evidence.health.stacks:
         fix = "Record again without stacks before you act on this: they may be the whole cause."
     elif phase.name == "decode" and not phase.graph_launches_per_step:
@@ -100,7 +108,10 @@ def socket_transport(evidence: Evidence, phase: Phase) -> Finding | None:
         return None
     saved_ms = phase.budget_ms["comm_transfer"] + phase.budget_ms["comm"]
     spent = "transfers" if phase.budget_ms["comm_transfer"] else "collectives, with their waiting,"
-    text = f"NCCL runs over TCP sockets, not RDMA, and {spent} take {milliseconds(saved_ms)} of each {step_noun(phase)}.{_commonest_size(evidence)}"
+    text = (
+        f"NCCL runs over TCP sockets, not RDMA, and {spent} take {milliseconds(saved_ms)} of each"
+        f" {step_noun(phase)}.{_commonest_size(evidence)}"
+    )
     return Finding("socket-transport", "slow", text, _RDMA, gain_percent(phase, saved_ms))
 
 
@@ -109,14 +120,20 @@ def slow_transfer(evidence: Evidence, phase: Phase) -> Finding | None:
     if not comm or phase.share("comm_transfer") < thresholds.COMM_HEAVY or joined.settings.transport == "NET/Socket":
         return None
     transfer_ms = phase.budget_ms["comm_transfer"]
-    text = f"Transfer between the ranks, apart from any waiting, takes {milliseconds(transfer_ms)} of each {step_noun(phase)} ({phase.share('comm_transfer'):.0%}).{_commonest_size(evidence)}"
+    text = (
+        f"Transfer between the ranks, apart from any waiting, takes {milliseconds(transfer_ms)} of each"
+        f" {step_noun(phase)} ({phase.share('comm_transfer'):.0%}).{_commonest_size(evidence)}"
+    )
     if comm.fused:
         text += " That includes the norms fused into the all-reduces."
     hosts = {joined.captures[member.capture].host for member in joined.ranks}
     if len(hosts) > 1 and joined.settings.transport is None:
         fix = f"NCCL may have fallen back to TCP, which it does silently. {_RDMA}"
     else:
-        fix = "Fewer ranks, or larger batches, spend less of a step on this. To see what the link can do, add the output of nccl-tests' all_reduce_perf to:\n  vprof comm INPUT..."
+        fix = (
+            "Fewer ranks, or larger batches, spend less of a step on this. To see what the link can do, add the output"
+            " of nccl-tests' all_reduce_perf to:\n  vprof comm INPUT..."
+        )
     return Finding("slow-transfer", "slow", text, fix, gain_percent(phase, transfer_ms))
 
 
@@ -127,8 +144,14 @@ def slower_than_link(evidence: Evidence, phase: Phase) -> Finding | None:
     worst = sizes.loc[(sizes["calls"] * (sizes["latency_us"] - sizes["link_us"])).idxmax()]
     if worst["times_link"] < thresholds.SLOWER_THAN_LINK or evidence.joined.settings.transport == "NET/Socket":
         return None
-    text = f"A {worst['operation']} of {byte_size(worst['bytes'])} takes {figure(worst['latency_us'])} us here, and {figure(worst['link_us'])} us in nccl-tests."
-    fix = "Run nccl-tests inside the server's container, and compare the NCCL_ variables and the 'via NET/' lines of the two (NCCL_DEBUG=INFO)."
+    text = (
+        f"A {worst['operation']} of {byte_size(worst['bytes'])} takes {figure(worst['latency_us'])} us here, and"
+        f" {figure(worst['link_us'])} us in nccl-tests."
+    )
+    fix = (
+        "Run nccl-tests inside the server's container, and compare the NCCL_ variables and the 'via NET/' lines of the"
+        " two (NCCL_DEBUG=INFO)."
+    )
     return Finding("slower-than-link", "slow", text, fix, gain_percent(phase, phase.budget_ms["comm_transfer"]))
 
 
@@ -140,11 +163,15 @@ def expert_imbalance(evidence: Evidence, phase: Phase) -> Finding | None:
     lost_ms = (moe.uneven_ms or 0) if late and late.cause == "slower kernels" else moe.lost_ms
     if lost_ms < thresholds.EXPERT_SKEW * (phase.mean_step_ms or 0):
         return None
-    text = f"In each MoE layer the ranks wait for the one whose experts take longest, {milliseconds(lost_ms)} a step in all."
+    text = (
+        f"In each MoE layer the ranks wait for the one whose experts take longest, {milliseconds(lost_ms)} a step in"
+        " all."
+    )
     text += "" if ep else " Under expert parallelism that points to uneven routing."
     fix = (
-        "At small batches a few tokens cannot spread evenly: remove --enable-expert-parallel, so that each rank holds "
-        "a slice of every expert. At large ones, let vLLM move and copy the busy experts:\n  vllm serve ... --enable-eplb"
+        "At small batches a few tokens cannot spread evenly: remove --enable-expert-parallel, so that each rank holds a"
+        " slice of every expert. At large ones, let vLLM move and copy the busy experts:\n  vllm serve ..."
+        " --enable-eplb"
     )
     return Finding(
         "expert-imbalance",
@@ -157,14 +184,29 @@ def expert_imbalance(evidence: Evidence, phase: Phase) -> Finding | None:
 
 def stalls(evidence: Evidence) -> list[Finding]:
     fixes = {
-        "JIT": ("jit-stall", "while a kernel was compiled or loaded", "Send requests of every size once before real traffic, and keep ~/.cache and ~/.triton between starts."),
-        "graph capture": ("stall", "while a CUDA graph was captured", "That belongs to the start. Record later, or leave it out with --window."),
-        "unknown": ("stall", "for a reason that the capture does not show", "Look at the server's log at that time. Garbage collection and a busy CPU both do this."),
-    }  # fmt: skip
+        "JIT": (
+            "jit-stall",
+            "while a kernel was compiled or loaded",
+            "Send requests of every size once before real traffic, and keep ~/.cache and ~/.triton between starts.",
+        ),
+        "graph capture": (
+            "stall",
+            "while a CUDA graph was captured",
+            "That belongs to the start. Record later, or leave it out with --window.",
+        ),
+        "unknown": (
+            "stall",
+            "for a reason that the capture does not show",
+            "Look at the server's log at that time. Garbage collection and a busy CPU both do this.",
+        ),
+    }
     steps, findings = evidence.joined.steps, []
     for cause, (name, why, fix) in fixes.items():
         if len(stalled := steps[steps["stall"] == cause]):
-            text = f"{counted(len(stalled), 'step')} stalled for {milliseconds(stalled['ms'].sum())} {why}, first at {figure(stalled['start_ns'].min() / 1e9)} s. The rates leave that out."
+            text = (
+                f"{counted(len(stalled), 'step')} stalled for {milliseconds(stalled['ms'].sum())} {why}, first at"
+                f" {figure(stalled['start_ns'].min() / 1e9)} s. The rates leave that out."
+            )
             findings.append(Finding(name, "slow" if cause == "JIT" else "note", text, fix))
     return findings
 

@@ -15,6 +15,7 @@ BUSY_ROWS = OP_ROLES
 IDLE_ROWS = ("idle_host", "idle_gpu")
 _PAUSE_NS = 20_000_000  # far above any gap between launches
 _HOST_SAMPLES = 4_000
+_LONGEST_NAME = 48
 _IN_THE_MODEL = "Python in the model runner"
 _BETWEEN_STEPS = "Python outside any range"
 _SERIAL_NUMBERS = re.compile(r", (?:seq|op_id) = \d+")
@@ -107,4 +108,5 @@ def _doing(timeline: Timeline, times: Array, threads: Array) -> list[str]:
 def _activity(name: str) -> str:
     if any(marker.pattern.match(name) for marker in MARKERS[:-1]):
         return _IN_THE_MODEL
-    return re.sub(r"^vprof/1 (\w+) .*", r"Python in \1", _SERIAL_NUMBERS.sub("", name[:200]))
+    name = re.sub(r"^vprof/1 (\w+) .*", r"Python in \1", _SERIAL_NUMBERS.sub("", name[:200]))
+    return name if len(name) <= _LONGEST_NAME else f"{name[: _LONGEST_NAME - 3]}..."

@@ -10,7 +10,7 @@ from vprof.analysis.rank.collectives import collectives
 from vprof.analysis.rank.launches import Launches, count_launches
 from vprof.analysis.rank.steps import NO_STEP, RankSteps, find_steps
 from vprof.analysis.rank.timeline import Timeline
-from vprof.catalog.markers import plugin_fields
+from vprof.catalog.markers import context_length, plugin_fields
 from vprof.intervals import Array
 from vprof.tables.events import Events, OpKind
 
@@ -37,6 +37,7 @@ class RankTables:
     host_activity: pd.DataFrame
     launches: Launches
     ranges: int
+    context: int | None  # tokens in a mean decoding request, where the markers say
     span_ns: int  # from its first operation to its last
     outputs: dict[int, int]  # the plug-in's count of output tokens, by step number
 
@@ -51,7 +52,9 @@ def analyse_rank(events: Events, plan: RankPlan) -> RankTables:
         steps = steps.join(step_budgets(timeline, steps)).assign(comm_tail_ns=tail_ns)
     else:
         steps = steps.assign(pause_ns=0, pause_cause="", comm_tail_ns=0.0)
-    outputs = (plugin_fields(events.names[code], "output") for code in pd.unique(events.ranges["name"]).tolist())
+    range_names = [events.names[code] for code in pd.unique(events.ranges["name"]).tolist()]
+    outputs = (plugin_fields(name, "output") for name in range_names)
+    contexts = list(filter(None, map(context_length, range_names)))
     return RankTables(
         steps=steps,
         step_source=found.source,
@@ -63,6 +66,7 @@ def analyse_rank(events: Events, plan: RankPlan) -> RankTables:
         host_activity=host_activity(timeline, steps),
         launches=count_launches(timeline),
         ranges=len(events.ranges),
+        context=round(float(np.mean(contexts))) if contexts else None,
         span_ns=int(timeline.end[kept].max() - timeline.start[kept].min()) if kept.any() else 0,
         outputs={fields["n"]: fields["tokens"] for fields in outputs if fields and {"n", "tokens"} <= set(fields)},
     )

@@ -8,6 +8,7 @@ from vprof.phrases import counted, figure, milliseconds
 from vprof.render.blocks import Bar, Bars, Block, Column, Table
 
 _TOO_SMALL = 0.0005
+_SKEWED = 0.05
 _BY_BATCH = (
     Column("requests", "batch", ","),
     Column("steps", "steps", ","),
@@ -28,6 +29,8 @@ def rate_words(phase: Phase) -> str:
     if phase.mean_step_ms is None:
         return "not timed, as the capture's last step and stalls stay out of rates"
     step = f"{milliseconds(phase.mean_step_ms)} a step"
+    if phase.step_ms and abs(phase.mean_step_ms - phase.step_ms) > _SKEWED * phase.step_ms:
+        step += f" on average (the median is {milliseconds(phase.step_ms)})"
     if phase.tokens_per_s is None:
         return f"{figure(phase.steps_per_s)} steps/s, {step}" if phase.steps_per_s else step
     if phase.tokens_per_s_per_request is not None:

@@ -89,19 +89,23 @@ def _late_words(rank: int | None, cause: str | None) -> str:
 
 def _phase_words(row: pd.Series) -> str:
     return (
-        f"{counted(round(row['collectives']), 'collective')} a step: {milliseconds(row['transfer_ms'])} of transfer, and "
-        f"{milliseconds(row['wait_ms'])} of waiting on the mean rank. {_late_words(row['late_rank'], row['late_cause'])}"
+        f"{counted(round(row['collectives']), 'collective')} a step: {milliseconds(row['transfer_ms'])} of transfer,"
+        f" and {milliseconds(row['wait_ms'])} of waiting on the mean rank."
+        f" {_late_words(row['late_rank'], row['late_cause'])}"
     )
 
 
 def _capture_words(comm: Comm) -> str:
     if comm.transfer_ms is None:
-        return f"{counted(comm.unmatched, 'collective')}, {milliseconds(comm.total_ms)} a rank, not split into transfer and waiting: {_UNSPLIT[comm.unsplit_reason]}."
+        return (
+            f"{counted(comm.unmatched, 'collective')}, {milliseconds(comm.total_ms)} a rank, not split into transfer"
+            f" and waiting: {_UNSPLIT[comm.unsplit_reason]}."
+        )
     unmatched = f" ({comm.unmatched:,} not)" if comm.unmatched else ""
     longest = comm.ranks.loc[comm.ranks["wait_ms"].idxmax()]
     words = (
-        f"{counted(comm.matched, 'collective')} matched across the ranks{unmatched}: {milliseconds(comm.transfer_ms)} of transfer, "
-        f"and up to {milliseconds(longest['wait_ms'])} of waiting (rank {longest['rank']:.0f})."
+        f"{counted(comm.matched, 'collective')} matched across the ranks{unmatched}: {milliseconds(comm.transfer_ms)}"
+        f" of transfer, and up to {milliseconds(longest['wait_ms'])} of waiting (rank {longest['rank']:.0f})."
     )
     # Where the phases blame different ranks, no one sentence is true of the whole capture.
     if comm.phases["late_rank"].nunique(dropna=False) > 1:
@@ -118,7 +122,8 @@ def _notes(comm: Comm) -> list[str]:
         )
     if comm.spoiled_steps:
         notes.append(
-            f"In {counted(comm.spoiled_steps, 'step')} the ranks' calls differ, as when an event is lost, and are left unsplit."
+            f"In {counted(comm.spoiled_steps, 'step')} the ranks' calls differ, as when an event is lost, and are left"
+            " unsplit."
         )
     if (
         comm.matched

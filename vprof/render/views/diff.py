@@ -28,7 +28,10 @@ def diff_view(diff: Diff) -> list[Block]:
         blocks += _changes(rows.assign(row=rows["row"].map(ROW_LABELS)), (Column("row", "budget row"), *_CHANGE), 13)
         blocks += _changes(_labelled(diff.kernels[diff.kernels["phase"] == phase["phase"]]), _KERNELS, 6)
     if len(whole := diff.kernels[diff.kernels["phase"].isna()]):
-        totals = f"GPU time on the mean rank went from {milliseconds(whole['before_ms'].sum())} to {milliseconds(whole['after_ms'].sum())}."
+        totals = (
+            f"GPU time on the mean rank went from {milliseconds(whole['before_ms'].sum())} to"
+            f" {milliseconds(whole['after_ms'].sum())}."
+        )
         blocks += [Text(totals, "strong"), *_changes(_labelled(whole), _KERNELS, 12)]
     if diff.startup and (len(diff.startup.phases) or not diff.slower_percent):
         blocks += (
@@ -60,4 +63,7 @@ def _change_words(phase: pd.Series) -> str:
     step = "A step" if phase["phase"] == "unknown" else f"A {phase['phase']} step"
     within = "within" if abs(change) <= noise else "beyond"
     sure = "With one step, the noise is unknown." if pd.isna(noise) else f"That is {within} the noise of {noise:.1f}%."
-    return f"{step} takes {direction}: {milliseconds(phase['before_ms'])} to {milliseconds(phase['after_ms'])}. {sure}{tokens}"
+    return (
+        f"{step} takes {direction}: {milliseconds(phase['before_ms'])} to {milliseconds(phase['after_ms'])}."
+        f" {sure}{tokens}"
+    )

@@ -38,7 +38,10 @@ def moe_time_view(time: MoeTime) -> list[Block]:
     blocks: list[Block] = [Text(f"{counted(time.layers, 'MoE layer')} in {span}: {parts}.", "strong")]
     if time.lost_ms is None:
         return [*blocks, Table(time.by_layer, _LAYERS, limit=12)]
-    lost = f"Each layer lasts as long as its slowest rank's experts, which costs {milliseconds(time.lost_ms)} over the mean rank's."
+    lost = (
+        f"Each layer lasts as long as its slowest rank's experts, which costs {milliseconds(time.lost_ms)} over the"
+        " mean rank's."
+    )
     worst_first = time.by_layer.sort_values("lost_ms", ascending=False)
     return [
         *blocks,

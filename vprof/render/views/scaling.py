@@ -30,7 +30,10 @@ def scaling_view(scaling: Scaling) -> list[Block]:
     blocks: list[Block] = [Text(warning, "warning") for warning in [SIMULATED] * scaling.simulated + scaling.warnings]
     reason = f" The largest loss is to {last['reason']}." if isinstance(last["reason"], str) else ""
     steps = f" in {scaling.phase}" if scaling.phase not in (None, "unknown") else ""
-    verdict = f"TP {last['tp']} is {last['speedup']:.2f} times as fast as TP {base['tp']}{steps}: {last['efficiency']:.0%} of the ideal.{reason}"
+    verdict = (
+        f"TP {last['tp']} is {last['speedup']:.2f} times as fast as TP {base['tp']}{steps}: {last['efficiency']:.0%} of"
+        f" the ideal.{reason}"
+    )
     blocks += [
         Text(verdict, "strong"),
         Table(scaling.runs, [column for column in _RUNS if scaling.runs[column.key].notna().any()]),
@@ -53,7 +56,8 @@ def scaling_view(scaling: Scaling) -> list[Block]:
         )
         blocks.append(
             Text(
-                f"An estimate, not a measurement: TP {estimate.tp} would be about {estimate.speedup:.1f} times as fast{spread}, if its GPUs share the same link."
+                f"An estimate, not a measurement: TP {estimate.tp} would be about {estimate.speedup:.1f} times as"
+                f" fast{spread}, if its GPUs share the same link."
             )
         )
     if scaling.phase is None:

@@ -25,13 +25,15 @@ def phases_view(steps: Steps) -> list[Block]:
         if phase.step_ms and phase.spread_ms is not None:
             blocks.append(
                 Text(
-                    f"The median step is {milliseconds(phase.step_ms)}, and steps vary by {milliseconds(phase.spread_ms)}."
+                    f"The median step is {milliseconds(phase.step_ms)}, and steps vary by"
+                    f" {milliseconds(phase.spread_ms)}."
                 )
             )
         if phase.gpu_bound_tokens_per_s:
             blocks.append(
                 Text(
-                    f"If the host kept up: {figure(phase.gpu_bound_tokens_per_s)} tokens/s in all. Tokens from {phase.tokens_source}."
+                    f"If the host kept up: {figure(phase.gpu_bound_tokens_per_s)} tokens/s in all. Tokens from"
+                    f" {phase.tokens_source}."
                 )
             )
         blocks += budget_blocks(phase)

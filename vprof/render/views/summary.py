@@ -31,9 +31,17 @@ def summary_view(summary: Summary) -> list[Block]:
         blocks += [Heading("Faults of the capture"), Advice(faults)]
     blocks += verdict_blocks(summary)
     blocks += [Text(note, "muted") for note in summary.notes]
-    return blocks + findings_blocks(
-        [finding for finding in summary.findings if finding.kind != "capture"], _MOST_FINDINGS
-    )
+    told = ["capture"]
+    if _start_is_aside(summary):
+        told.append("startup")
+        if summary.startup and (start := summary.startup.main) and start.whole and start.outcome == "ready":
+            blocks.append(Text(f"The start took {start.total_s:,.0f} s: see vprof startup.", "muted"))
+    return blocks + findings_blocks([item for item in summary.findings if item.kind not in told], _MOST_FINDINGS)
+
+
+def _start_is_aside(summary: Summary) -> bool:
+    ended_badly = any(start.outcome in ("failed", "crashed") for start in summary.starts)
+    return main_phase(summary.phases) is not None and not ended_badly
 
 
 def headline(summary: Summary) -> str:
@@ -48,7 +56,7 @@ def verdict_blocks(summary: Summary) -> list[Block]:
     blocks = _trace(summary)
     if isinstance(summary.kernels, KernelShares):
         blocks += kernel_tables_view(summary.kernels, _TOP_KERNELS)
-    if summary.startup and (summary.starts or not blocks):
+    if summary.startup and not _start_is_aside(summary) and (summary.starts or not blocks):
         blocks += startup_brief(summary.startup)
     if summary.serving:
         blocks += serving_brief(summary.serving)
@@ -118,7 +126,7 @@ def _bench_words(bench: Bench) -> str:
 def _link_words(link: LinkTest) -> str:
     sizes = link.sizes
     return (
-        f"{link.label}: nccl-tests, {byte_size(sizes['bytes'].min())} to {byte_size(sizes['bytes'].max())}: "
-        f"{figure(sizes['time_us'].min())} us at the least, and up to {figure(sizes['bus_gb_s'].max())} GB/s on the bus. "
-        "Give it to vprof comm with a trace, to set the run's collectives beside it."
+        f"{link.label}: nccl-tests, {byte_size(sizes['bytes'].min())} to {byte_size(sizes['bytes'].max())}:"
+        f" {figure(sizes['time_us'].min())} us at the least, and up to {figure(sizes['bus_gb_s'].max())} GB/s on the"
+        " bus. Give it to vprof comm with a trace, to set the run's collectives beside it."
     )

@@ -1,0 +1,102 @@
+import pytest
+
+import vprof
+from tests.support.cli import vprof as command
+from tests.support.cli import vprof_json
+from tests.support.simulator import Late, Link, Scenario, decode, simulate
+
+
+def simulated(folder, **settings):
+    folder.mkdir()
+    simulate(Scenario(**{"schedule": decode(20, 4), "markers": "vllm"} | settings), folder)
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("planted", "reason"),
+    [
+        ({"link": Link("roce", 60, 10)}, "transfer"),
+        ({"late": Late(1, "slow_kernels", 0.6)}, "waiting for rank 1"),
+        ({"unsplit_share": 0.5}, "kernels that did not shrink"),
+        ({"graphs": "none", "python_us": 40}, "idle time"),
+    ],
+)
+def test_the_planted_reason_for_poor_scaling_comes_back(tmp_path, planted, reason):
+    alone = {name: value for name, value in planted.items() if name not in ("late", "link")}
+    result = vprof.scaling([simulated(tmp_path / "two", ranks=2, **planted), simulated(tmp_path / "one", **alone)])
+    base, doubled = result.runs.itertuples()
+    assert (base.tp, doubled.tp, doubled.reason, result.warnings, result.estimate) == (1, 2, reason, [], None)
+    assert sum(doubled.lost_ms.values()) == pytest.approx(doubled.step_ms - base.step_ms / 2)
+    assert doubled.efficiency == pytest.approx(base.step_ms / doubled.step_ms / 2)
+
+
+def test_the_next_size_is_estimated_and_called_so(tmp_path):
+    runs = [simulated(tmp_path / str(ranks), ranks=ranks, unsplit_share=0.1) for ranks in (1, 2, 4, 8)]
+    estimate = vprof.scaling(runs[:3]).estimate
+    assert estimate.low <= vprof.scaling(runs).runs["speedup"][3] <= 1.05 * estimate.high < 1.5 * estimate.low
+    assert "An estimate, not a measurement: TP 8" in command("scaling", *runs[:3]).words
+
+
+def test_runs_are_compared_at_a_batch_that_they_share(tmp_path):
+    one = simulated(tmp_path / "one", schedule=decode(30, 1) + decode(6, 8))
+    two = simulated(tmp_path / "two", schedule=decode(30, 16) + decode(6, 8), ranks=2)
+    assert [run["batch"] for run in vprof_json("scaling", one, two)["runs"]] == [8, 8]
+
+
+def test_benchmarks_give_the_rates(corpus):
+    files = [corpus / f"bench/qwen27b-a100/tp{size}-concurrency1.json" for size in (1, 2, 4)]
+    result = vprof_json("scaling", *files, "--tp-sizes", "1,2,4")
+    assert [run["speedup"] for run in result["runs"]] == pytest.approx([1, 1.72, 2.33], abs=0.005)
+    assert result["warnings"] == []
+    for sizes, cause in (
+        ((), "does not hold its TP size"),
+        (("--tp-sizes", "1,2"), "one size"),
+        (("--tp-sizes", "1,2,2"), "must differ"),
+    ):
+        outcome = command("scaling", *files, *sizes)
+        assert (outcome.status, cause in outcome.err) == (2, True)
+    unlike = vprof_json("diff", files[0], corpus / "bench/qwen27b-a100/tp1-concurrency32.json")
+    assert "loads differ" in unlike["warnings"][0]
+
+
+def test_unlike_runs_get_a_warning(corpus):
+    warnings = " ".join(
+        vprof_json(
+            "scaling", corpus / "torch/sglang-b300-qwen30b-tp1.json.gz", corpus / "torch/sglang-gb300-qwen30b-tp4"
+        )["warnings"]
+    )
+    assert "GPUs differ" in warnings
+    assert "loads" in warnings
+
+
+def test_the_gate(corpus, nsys):
+    short, long = (corpus / f"nsys/vllm-2xh100-{size}.nsys-rep" for size in ("20k", "80k"))
+    assert command("diff", short, short, "--fail-above", 0).status == 0
+    assert command("diff", long, short, "--fail-above", 5).status == 0
+    failed = command("diff", short, long, "--fail-above", 5)
+    assert (failed.status, "prefill is" in failed.err) == (1, True)
+
+
+def test_a_gate_with_nothing_to_judge_does_not_pass(corpus):
+    runs = [corpus / f"nsys/training-2gpu-{when}.sqlite" for when in ("before", "after")]
+    assert "GPU time on the mean rank went from" in command("diff", *runs).words
+    assert command("diff", *runs, "--fail-above", 5).status == 2
+
+
+def test_a_change_is_traced_to_its_row_and_kernel_and_told_from_noise(tmp_path):
+    before = simulated(tmp_path / "before")
+    slower = vprof.diff(before, simulated(tmp_path / "slower", attention_us=60, seed=1))
+    assert slower.phases["change_percent"][0] > slower.phases["noise_percent"][0]
+    assert slower.budget.set_index("row")["change_ms"].idxmax() == slower.kernels["role"][0] == "attention"
+    assert slower.budget["change_ms"].sum() == pytest.approx(
+        slower.phases["after_ms"][0] - slower.phases["before_ms"][0]
+    )
+    assert "within the noise" in command("diff", before, simulated(tmp_path / "again", seed=1)).words
+
+
+def test_two_starts(corpus):
+    cold, warm = (corpus / f"logs/v0.8.0-offline-{cache}-compile.log" for cache in ("cold", "warm"))
+    startup = vprof_json("diff", cold, warm)["startup"]
+    assert (startup["before_s"], startup["after_s"], startup["phases"][0]["phase"]) == (48, 33, "compile")
+    assert command("diff", warm, cold, "--fail-above", 10).status == 1
+    assert command("diff", warm, corpus / "nsys/training-2gpu-after.sqlite").status == 2
