@@ -48,6 +48,11 @@ def test_real_files(tmp_path, monkeypatch, corpus, nsys, name):
     assert_same_answers(tmp_path, monkeypatch, corpus / name)
 
 
+@pytest.mark.parametrize("name", ["server.log", "kernels.csv", "node-0.sqlite"])
+def test_a_name_that_is_not_utf8(tmp_path, monkeypatch, everything, name):
+    assert_same_answers(tmp_path, monkeypatch, shutil.copy(everything / name, tmp_path / "caf\udce9"))
+
+
 def test_frames_come_back(tmp_path, everything, form):
     source, back = api.load(everything), api.load(export(tmp_path / f"out.{form}", everything))
     for name in ("kernels", "graphs", "memcpys", "api_calls", "nvtx", "collectives"):

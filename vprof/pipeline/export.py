@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -82,8 +83,8 @@ def _captures(answers: Answers) -> Iterator[Piece]:
         member.capture: shift for member, shift in zip(answers.joined.members, answers.joined.shifts, strict=True)
     }
     for index, (trace, survey) in enumerate(zip(answers.traced.traces, answers.traced.surveys, strict=True)):
-        capture = survey.capture
-        about = (index, trace.source.path.name, capture.profiler, capture.host, capture.command, capture.utc_origin_ns)
+        capture, file = survey.capture, Path(trace.source.label).name
+        about = (index, file, capture.profiler, capture.host, capture.command, capture.utc_origin_ns)
         more = (shifts.get(index, 0), capture.stacks, capture.simulated, json.dumps(capture.warnings))
         yield "captures", rows_frame("captures", [(*about, *more)])
         if survey.startup:

@@ -87,7 +87,8 @@ class Documents:
 def _tables(item: Document) -> dict[str, pd.DataFrame]:
     match item:
         case Log():
-            lines, stats = (item.to_frames()[name].drop(columns="log") for name in ("log_lines", "log_stats"))
+            own = item.to_frames()
+            lines, stats = (own[name].drop(columns="log") for name in ("log_lines", "log_stats"))
             # Through text, so that a logged 12.9 is not 12.899999618.
             logged = {name: stats[name].astype(str).astype(float) for name in stats.select_dtypes("float32")}
             frames = {"logs": pd.DataFrame(index=[0]), "log_lines": lines, "log_stats": stats.assign(**logged)}
