@@ -11,6 +11,7 @@ from playwright.sync_api import sync_playwright
 
 from tests.support.cli import vprof
 
+MOST_BYTES = 3_000_000
 WIDE, NARROW = 900, 360
 _OFFLINE = [
     "--disable-gpu",
@@ -64,9 +65,7 @@ def take_screenshot(output):
         )
         page = tab.open(path)
         page.add_style_tag(content=f"{left_out} {{ display: none }}")
-        Image.open(io.BytesIO(page.screenshot(full_page=True))).convert("RGB").quantize(
-            255, Image.Quantize.FASTOCTREE
-        ).save(output, optimize=True)
+        Image.open(io.BytesIO(page.screenshot(full_page=True))).convert("RGB").quantize(255).save(output, optimize=True)
 
 
 if __name__ == "__main__":

@@ -1,9 +1,7 @@
 import pytest
 
-from tests.report.browser import NARROW
+from tests.report.browser import MOST_BYTES, NARROW
 from tests.support.cli import vprof
-
-MOST_BYTES = 3_000_000
 
 
 def inputs_in(corpus, folder):

@@ -10,11 +10,11 @@ import numpy as np
 import pytest
 
 import vprof
-from tests.report.browser import NARROW, WIDE
+from tests.report.browser import MOST_BYTES, NARROW, WIDE
 from tests.support import cli
 from tests.support.simulator import Scenario, Stall, decode, simulate
+from vprof.api import answers_of
 
-MOST_BYTES = 3_000_000
 HOSTILE = "<script>alert(1)</script><img src=x>$\\frac{$[red]\x1b[31m=cmd()\"'{{7*7}}"
 AS_TEXT = HOSTILE.replace("\x1b", "\\x1b")
 SECRET = "plantedSecret0123456789"
@@ -180,6 +180,7 @@ def test_planted_secrets_reach_no_page(samples, tmp_path):
             ]
         )
     )
+    assert "--api-key" in answers_of(trace).traced.captures[0].command
     text = report(tmp_path / "page.html", trace, log).read_text()
     assert "bad --api-key ***" in text
     assert SECRET not in text

@@ -139,6 +139,10 @@ def test_the_typical_step_adds_up_to_its_budget_with_transfers_on_one_clock(tmp_
     assert np.abs(first - second).max() < 5_000
 
 
+def test_a_window_too_short_for_a_step_is_drawn_on_the_runs_clock(two_sparks, ax):
+    assert vprof.plot.step(vprof.load(*two_sparks, window="0.5:0.52"), ax).get_xlim() == pytest.approx((500, 520))
+
+
 def test_a_step_with_too_many_slices_is_sampled(run, monkeypatch):
     monkeypatch.setattr(slicing, "MOST_SLICES", 1000)
     typical = assert_the_slices_are_the_budget(run, 0.03)

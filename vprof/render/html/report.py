@@ -33,25 +33,21 @@ def run_page(run: Answers) -> str:
     verdict = view_of(replace(summary, findings=faults))
     said = [block for block in verdict if isinstance(block, Text | Bars)]
 
-    def more(result: Result | None) -> list[Block]:
-        return [block for block in view_of(result) if block not in said] if result else []
+    def unsaid(blocks: list[Block]) -> list[Block]:
+        return [block for block in blocks if block not in said]
 
-    main_first = sorted(summary.phases.items(), key=lambda item: item[1] is not run.joined.main_phase)
-    phases = [block for block in phases_view(replace(run.steps, phases=dict(main_first))) if block not in said]
+    main_first = dict(sorted(summary.phases.items(), key=lambda item: item[1] is not run.joined.main_phase))
+    load_first = [*unsaid(_view(moe.experts)), *_view(moe.time)] if moe and moe.experts else _view(moe)
     sections: dict[str, Sequence[Part]] = {
         "Verdict": verdict,
         "Findings": findings_blocks([finding for finding in summary.findings if finding not in faults]),
-        "Budget": [*_charts(run, steps.budget), *phases],
+        "Budget": [*_charts(run, steps.budget), *unsaid(phases_view(replace(run.steps, phases=main_first)))],
         "Timeline": _charts(run, steps.step_times, steps.timeline),
-        "Communication": _with_charts(more(run.comm), _charts(run, comm.comm, comm.latency)),
-        "Experts": [*_charts(run, model.experts), *more(moe and moe.experts), *more(moe.time)]
-        if moe and moe.experts
-        else more(moe),
-        "Ceiling": _with_charts(more(summary.ceiling), _charts(run, model.ceiling)),
-        "Serving": _with_charts(more(run.serving), _charts(run, steps.serving)),
-        "Startup": _with_charts(view_of(run.startup), _charts(run, startup.startup))
-        if run.startup and summary.starts
-        else [],
+        "Communication": _with_charts(_view(run.comm), _charts(run, comm.comm, comm.latency)),
+        "Experts": [*_charts(run, model.experts), *load_first],
+        "Ceiling": _with_charts(_view(summary.ceiling), _charts(run, model.ceiling)),
+        "Serving": _with_charts(unsaid(_view(run.serving)), _charts(run, steps.serving)),
+        "Startup": _with_charts(_view(run.startup if summary.starts else None), _charts(run, startup.startup)),
         "Kernels": _kernels(run),
     }
     return _page("report", run.inputs.labels, sections, summary.simulated)
@@ -76,6 +72,10 @@ def _subject(changes: pd.DataFrame) -> str:
     if "change_s" in changes:
         return compare.START
     return changes["phase"].astype(object).fillna(compare.WHOLE_CAPTURE).iloc[0] if "change_ms" in changes else ""
+
+
+def _view(result: Result | None) -> list[Block]:
+    return view_of(result) if result else []
 
 
 def _kernels(run: Answers) -> list[Block]:
@@ -110,12 +110,11 @@ def _with_charts(blocks: Sequence[Block], charts: Sequence[Chart]) -> list[Part]
 
 def _page(kind: str, inputs: Sequence[str], sections: Mapping[str, Sequence[Part]], simulated: bool) -> str:
     numbers = itertools.count()
+    untitled = {title: [part for part in parts if part != Heading(title)] for title, parts in sections.items()}
     return TEMPLATES.get_template("page.html").render(
         kind=kind,
         inputs=inputs,
-        sections={
-            title: [part for part in parts if part != Heading(title)] for title, parts in sections.items() if parts
-        },
+        sections={title: parts for title, parts in untitled.items() if parts},
         simulated=simulated,
         version=__version__,
         drawings=lambda chart: [svg(chart, width, next(numbers)) for width in WIDTHS_IN],

@@ -138,7 +138,7 @@ def timeline(run: Answers) -> list[Chart]:
     if typical is None:
         raise VprofError(f"{run.label}: holds no GPU work to lay out in time. That needs a trace.")
     stretch, names = typical.stretch, [f"rank {rank}" for rank in typical.slices]
-    origin_ns, length_ms = stretch.start_ns, (stretch.end_ns - stretch.start_ns) / 1e6
+    origin_ns = 0 if stretch.step is None else stretch.start_ns
     lanes = [
         slices.assign(start=(slices["start_ns"] - origin_ns) / 1e6, end=(slices["end_ns"] - origin_ns) / 1e6)
         for slices in typical.slices.values()
@@ -162,13 +162,14 @@ def timeline(run: Answers) -> list[Chart]:
     reading += " The ranks are on one clock." * (len(names) > 1) + _caveats(run, stretch.ranks)
     reading += f" It is sampled at {MOST_SLICES:,} instants." * typical.sampled
     title = "The capture in time" if stretch.step is None else f"One typical {step_noun(stretch.phase)}"
-    charts = [replace(between(0, length_ms or 1), title=title, reading=reading)]
+    whole = between((stretch.start_ns - origin_ns) / 1e6, (max(stretch.end_ns, stretch.start_ns + 1) - origin_ns) / 1e6)
+    charts = [replace(whole, title=title, reading=reading)]
     if len(lanes[0]) >= _WORTH_A_CLOSE_UP and not typical.sampled:
         middle = lanes[0].iloc[len(lanes[0]) // 2 :].head(_CLOSE_UP_SLICES)
         low_ms, high_ms = middle["start"].min(), middle["end"].max()
         reading = f"{milliseconds(high_ms - low_ms)} from within the figure above."
         if run.comm and run.comm.matched:
-            reading += " Ranks that reach a collective early wait there; the one that does not wait was the last."
+            reading += " Ranks that reach a collective early wait there; the last does not."
         charts.append(replace(between(low_ms, high_ms), title="Close-up", reading=reading))
     return charts
 
