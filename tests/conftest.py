@@ -6,7 +6,7 @@ import pytest
 from vprof.nsys.find import find_nsys
 
 
-def _missing(reason):
+def skip_unless_ci(reason):
     if os.environ.get("CI"):
         pytest.fail(reason)
     pytest.skip(reason)
@@ -17,13 +17,13 @@ def corpus():
     """Other people's real files, which stay out of the project."""
     folder = os.environ.get("VPROF_CORPUS")
     if not folder or not Path(folder).is_dir():
-        _missing("VPROF_CORPUS does not name the folder of real files")
+        skip_unless_ci("VPROF_CORPUS does not name the folder of real files")
     return Path(folder).resolve()
 
 
 @pytest.fixture(scope="session")
 def nsys():
-    return find_nsys() or _missing("nsys is not installed")
+    return find_nsys() or skip_unless_ci("nsys is not installed")
 
 
 @pytest.fixture(scope="session")

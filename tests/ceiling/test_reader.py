@@ -7,7 +7,6 @@ from tests.ceiling.models import DENSE, MOE, bytes_of, ceiling_of
 from vprof.errors import VprofError
 from vprof.readers.model import looks_like_model_config, read_model
 from vprof.readers.source import HEAD_BYTES, Source
-from vprof.tables.model import Model
 
 SHARDS = {
     "model-00001-of-00002.safetensors": {
@@ -52,7 +51,7 @@ def test_headers_give_exact_bytes_even_for_an_unknown_quantisation(checkpoint, i
         (checkpoint / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
     model = read(checkpoint, {**MOE, "quantization_config": {"quant_method": "novel"}})
     expected = {"output head": 100_000, "attention weights": 5100, "routed experts": 4000, "routers and the like": 1600}
-    assert bytes_of(model) == bytes_of(Model.from_frames(model.to_frames())) == expected
+    assert bytes_of(model) == expected
 
 
 @pytest.mark.parametrize(

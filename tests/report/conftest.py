@@ -1,7 +1,7 @@
 import pytest
 
 import vprof
-from tests.conftest import _missing
+from tests.conftest import skip_unless_ci
 from tests.report.browser import find_chromium, open_tab
 
 
@@ -19,7 +19,7 @@ def run(two_sparks):
 @pytest.fixture(scope="module")
 def _tab():
     if not find_chromium():
-        _missing("chromium is not on PATH")
+        skip_unless_ci("chromium is not on PATH")
     with open_tab() as tab:
         yield tab
 

@@ -54,10 +54,10 @@ def export_sqlite(report: Path, label: str, output: Path, nsys: Path | None, tab
         if status == 0 or not _UNKNOWN_OPTION.search(said):
             break
     if status != 0 or not output.exists():
-        raise VprofError(f"{label}: {_explain(status, said, label, output.parent)}")
+        raise VprofError(f"{label}: {explain_failure(status, said, label, output.parent)}")
 
 
-def _explain(status: int, said: str, label: str, folder: Path) -> str:
+def explain_failure(status: int, said: str, label: str, folder: Path) -> str:
     if shutil.disk_usage(folder).free < _NEARLY_FULL_BYTES or "disk is full" in said:
         return (
             f"the disk that holds {folder} filled up during the export. Make room, or set VPROF_CACHE to another disk."

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from vprof.errors import VprofError
-from vprof.nsys.export import _explain
+from vprof.nsys.export import explain_failure
 from vprof.nsys.process import run_watched
 from vprof.phrases import listed
 from vprof.progress import warn
@@ -53,7 +53,7 @@ def run_recipe(
     for report, label in reports.items():
         if (failure := said.partition(f"{report}: Failed to export report:"))[1]:
             cause = re.split(r"\n(?:INFO|WARNING|ERROR|Generated):", failure[2])[0]
-            raise VprofError(f"{label}: {_explain(1, cause, label, output.parent)}")
+            raise VprofError(f"{label}: {explain_failure(1, cause, label, output.parent)}")
         said = said.replace(str(report), label)
     if package := _MISSING_PACKAGE.search(said):
         raise VprofError(

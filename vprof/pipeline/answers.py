@@ -58,7 +58,7 @@ class Answers:
     def documents(self) -> Documents:
         """A log file, its copy in an export and the output inside a report are all one log."""
         embedded = [log for survey in self.traced.surveys for log in survey.logs if log]
-        logs = self.inputs.documents.logs or self.inputs.exported_logs or embedded
+        logs = self.inputs.documents.logs or [*self.inputs.exported_logs, *embedded]
         distinct = {tuple((line.number, line.time_s, line.text) for line in log.lines): log for log in reversed(logs)}
         return dataclasses.replace(self.inputs.documents, logs=list(distinct.values())[::-1])
 

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, TypeVar
+from typing import TypeVar
 
 import platformdirs
 
@@ -48,14 +48,11 @@ class Cache:
         """Read the entry, building it first if it is missing, partial or damaged."""
         entry = self._entries / key
         try:
-            with self._lock(key) as lock:
-                for attempt in (fcntl.LOCK_SH, fcntl.LOCK_EX):
-                    fcntl.flock(lock, attempt)
-                    if (entry / _COMPLETE).exists():
-                        os.utime(entry / _COMPLETE)
-                        with suppress(DamagedEntry):
-                            return read(entry)
-                self.trim()
+            with self._locked(key, fcntl.LOCK_SH), suppress(DamagedEntry):
+                return _read(entry, read)
+            with self._locked(key, fcntl.LOCK_EX):
+                with suppress(DamagedEntry):  # another process may have built it meanwhile
+                    return _read(entry, read)
                 _build(entry, build)
                 return read(entry)
         except (OSError, DamagedEntry) as error:
@@ -100,10 +97,12 @@ class Cache:
         """Bytes by entry, least recently used first."""
         found = []
         for entry in self._entries.glob("*"):
-            with suppress(FileNotFoundError):  # another process may be evicting it
-                files = {path.name: path.stat() for path in entry.iterdir()}
-                used = files[_COMPLETE].st_mtime_ns if _COMPLETE in files else 0
-                found.append((used, entry.name, sum(stat.st_size for stat in files.values())))
+            try:
+                with (entry / _COMPLETE).open("rb") as marker:
+                    found.append((os.fstat(marker.fileno()).st_mtime_ns, entry.name, int(marker.read())))
+            except (FileNotFoundError, ValueError):
+                with suppress(FileNotFoundError):  # another process may be evicting it
+                    found.append((0, entry.name, _bytes_in(entry)))
         return {name: size for _, name, size in sorted(found)}
 
     def trim(self, limit_bytes: float | None = None) -> int:
@@ -113,9 +112,9 @@ class Cache:
         for key, size in sizes.items():
             if freed >= excess and size:
                 break
-            with self._lock(key) as lock, suppress(BlockingIOError):
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            with suppress(BlockingIOError), self._locked(key, fcntl.LOCK_EX | fcntl.LOCK_NB) as lock:
                 _remove(self._entries / key)
+                lock.unlink()
                 freed += size
         return freed
 
@@ -124,13 +123,24 @@ class Cache:
         return self.folder / "vprof-entries"
 
     @contextmanager
-    def _lock(self, key: str) -> Iterator[IO[str]]:
-        locks = self.folder / "vprof-locks"
-        for folder in (self._entries, locks):
+    def _locked(self, key: str, how: int) -> Iterator[Path]:
+        path = self.folder / "vprof-locks" / key
+        for folder in (self._entries, path.parent):
             # Private, as nsys's exports hold the recorded environment.
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with (locks / key).open("a+") as lock:
-            yield lock
+        while True:
+            with path.open("a+") as lock:
+                fcntl.flock(lock, how)
+                if os.fstat(lock.fileno()).st_nlink:  # else it was evicted while we waited
+                    yield path
+                    return
+
+
+def _read(entry: Path, read: Callable[[Path], T]) -> T:
+    if not (entry / _COMPLETE).exists():
+        raise DamagedEntry
+    os.utime(entry / _COMPLETE)
+    return read(entry)
 
 
 def _build(entry: Path, build: Callable[[Path], None]) -> None:
@@ -138,10 +148,14 @@ def _build(entry: Path, build: Callable[[Path], None]) -> None:
     entry.mkdir()
     try:
         build(entry)
-        (entry / _COMPLETE).touch()
+        (entry / _COMPLETE).write_text(str(_bytes_in(entry)))
     except BaseException:
         _remove(entry)
         raise
+
+
+def _bytes_in(entry: Path) -> int:
+    return sum(path.stat().st_size for path in entry.iterdir())
 
 
 def _remove(entry: Path) -> None:

@@ -22,22 +22,9 @@ from vprof.readers.torch_trace import looks_like_torch_trace
 
 MOST_FILES = 5_000
 _DEEPEST = 3
-# In a folder, prose and code may quote vLLM's errors without being its log.
-_NEVER_LOGS = {
-    ".md",
-    ".rst",
-    ".py",
-    ".sh",
-    ".ipynb",
-    ".html",
-    ".json",
-    ".yaml",
-    ".yml",
-    ".toml",
-    ".jinja",
-    ".csv",
-    ".tsv",
-}
+# In a folder, prose and code may quote vLLM's errors, or a table, without being an input.
+_PROSE_AND_CODE = {".md", ".rst", ".py", ".sh", ".ipynb", ".html", ".jinja"}
+_DATA = {".json", ".yaml", ".yml", ".toml", ".csv", ".tsv"}
 _MEANT_AS_TRACES = {".nsys-rep", ".qdrep", ".qdstrm"}
 
 
@@ -145,7 +132,10 @@ def folder_contents(folder: Source) -> list[tuple[Source, Kind]]:
             if path.suffix in _MEANT_AS_TRACES or ".trace.json" in path.name:
                 raise
             continue
-        if kind != Kind.LOG or not (path.suffix in _NEVER_LOGS or path.stem.upper() in ("README", "LICENSE")):
+        prose = path.suffix in _PROSE_AND_CODE or path.stem.upper() in ("README", "LICENSE")
+        if not (kind in (Kind.LOG, Kind.EXPERT_COUNTS, Kind.KERNEL_TABLE) and prose) and not (
+            kind == Kind.LOG and path.suffix in _DATA
+        ):
             found.append((source, kind))
     # A model's folder may hold other configs further down, and a stream is the report beside it, unconverted.
     top = min((len(source.path.parts) for source, kind in found if kind == Kind.MODEL), default=0)

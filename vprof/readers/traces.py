@@ -78,6 +78,7 @@ class Trace:
         return self.cache.use_file(file_key(self.source, "report"), "report.nsys-rep", build, read)
 
     def _survey(self) -> Survey:
+        self.cache.trim()  # here too, as a Dask worker has a cache of its own
         capture, label = self._with_store(lambda store: store.capture), self.source.label
         if self.kind in NSYS_KINDS:
             return self.with_database(

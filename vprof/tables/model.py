@@ -144,13 +144,3 @@ class Model:
     def activation_bytes(self) -> int:
         """vLLM computes in 16 bits whatever the checkpoint holds, FP32 included, unless --dtype says otherwise."""
         return 2
-
-    def to_frames(self) -> dict[str, pd.DataFrame]:
-        about = {"label": self.label, "config_json": self.config_json, "unread_shards": self.unread_shards or ""}
-        return {"model": pd.DataFrame([about]), "model_tensors": self.tensors}
-
-    @classmethod
-    def from_frames(cls, frames: Mapping[str, pd.DataFrame]) -> "Model":
-        about = frames["model"].iloc[0]
-        tensors = frames.get("model_tensors", tensor_frame())
-        return cls(about["label"], about["config_json"], tensors, about["unread_shards"] or None)

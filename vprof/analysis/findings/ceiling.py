@@ -1,16 +1,10 @@
 """Whether the speed is simply what the memory allows."""
 
+from vprof.analysis import thresholds
 from vprof.analysis.ceiling import Ceiling
 from vprof.analysis.findings.finding import Finding
 from vprof.catalog.roles import ROW_LABELS
 from vprof.phrases import byte_size, figure, listed, milliseconds
-
-NEAR_CEILING = 0.65  # of the ceiling's rate
-SLOW_KERNELS = 0.5  # of the bandwidth
-WORTH_NAMING = 0.15  # of the step, or of its bytes
-WORTH_QUANTISING = 1.1  # times the ceiling
-# With more requests than this, arithmetic may limit a GEMM before memory does.
-LARGE_BATCH = 64
 
 _RECORD = "  vprof record -- vllm serve ..."
 
@@ -38,16 +32,16 @@ def ceiling_mismatch(ceiling: Ceiling) -> Finding | None:
 
 
 def near_ceiling(ceiling: Ceiling) -> Finding | None:
-    if ceiling.mismatch or (ceiling.share_of_ceiling or 0) < NEAR_CEILING:
+    if ceiling.mismatch or (ceiling.share_of_ceiling or 0) < thresholds.NEAR_CEILING:
         return None
     verdict = "Memory bandwidth is the limit"
     fixes = ["No tuning can pass that. What raises it is more tokens for each byte read:", *_fewer_bytes(ceiling)]
     if ceiling.is_moe is None:
         verdict = "If the model is dense (add its config.json to be sure), memory bandwidth is the limit"
-    if ceiling.batch < LARGE_BATCH:
+    if ceiling.batch < thresholds.LARGE_BATCH:
         shared = "the weights other than experts" if ceiling.is_moe else "the weights"
         fixes.append(f"Batching: send more requests at once. They share one read of {shared}, so total tokens/s rises.")
-    if ceiling.batch < LARGE_BATCH and not ceiling.speculative:
+    if ceiling.batch < thresholds.LARGE_BATCH and not ceiling.speculative:
         method = "mtp" if ceiling.has_draft_layers else "ngram"
         how = "with the model's own draft layer" if ceiling.has_draft_layers else "here from text that repeats"
         fixes += [
@@ -60,7 +54,7 @@ def near_ceiling(ceiling: Ceiling) -> Finding | None:
 
 def below_ceiling(ceiling: Ceiling) -> Finding | None:
     share, steps = ceiling.share_of_ceiling, ceiling.waterfall
-    if ceiling.mismatch or not share or share >= NEAR_CEILING:
+    if ceiling.mismatch or not share or share >= thresholds.NEAR_CEILING:
         return None
     text = f"Memory bandwidth alone does not explain the speed: {_standing(ceiling)}."
     if steps is None:
@@ -83,14 +77,14 @@ def below_ceiling(ceiling: Ceiling) -> Finding | None:
 def _slow_kernels(ceiling: Ceiling, opening: str) -> Finding | None:
     steps = ceiling.waterfall
     # Drafting and a large batch's arithmetic are real work that the ceiling leaves out.
-    if steps is None or ceiling.speculative or ceiling.batch >= LARGE_BATCH:
+    if steps is None or ceiling.speculative or ceiling.batch >= thresholds.LARGE_BATCH:
         return None
     step_ms = steps["measured_ms"].sum()
     slow = steps[
         steps["row"].isin(["gemm", "moe"] if ceiling.context is None else ["gemm", "moe", "attention"])
         & (steps["ceiling_ms"] > 0)
-        & (steps["ceiling_ms"] < SLOW_KERNELS * steps["measured_ms"])
-        & (steps["beyond_ms"] >= WORTH_NAMING * step_ms)
+        & (steps["ceiling_ms"] < thresholds.SLOW_KERNELS * steps["measured_ms"])
+        & (steps["beyond_ms"] >= thresholds.WORTH_NAMING * step_ms)
     ]
     if slow.empty:
         return None
@@ -121,11 +115,11 @@ def _fewer_bytes(ceiling: Ceiling) -> list[str]:
     ways = []
     if quantised is None:
         ways.append("a 4-bit checkpoint (NVFP4, AWQ, GPTQ), if this is not one")
-    elif quantised >= WORTH_QUANTISING * ceiling.tokens_per_s_per_request:
+    elif quantised >= thresholds.WORTH_QUANTISING * ceiling.tokens_per_s_per_request:
         wide = parts[(parts["row"] != "attention") & ~parts["dtype"].str.fullmatch(r"\w*(FP4|INT[1-4])")]
-        named = listed(wide.index[wide["share"] >= WORTH_NAMING / 3]) or "remaining weights"
+        named = listed(wide.index[wide["share"] >= thresholds.WORTH_NAMING / 3]) or "remaining weights"
         ways.append(f"a checkpoint with the {named} in 4 bits (NVFP4, AWQ), for a ceiling of {figure(quantised)}")
-    cache = parts[(parts.index == "KV cache") & (parts["share"] >= WORTH_NAMING)]
+    cache = parts[(parts.index == "KV cache") & (parts["share"] >= thresholds.WORTH_NAMING)]
     if not cache.empty:
         ways.append("--kv-cache-dtype fp8" if "16" in cache["dtype"].iloc[0] else "shorter prompts")
     ways.append("a model with fewer active parameters" + ("" if ceiling.is_moe else ", such as an MoE one"))

@@ -1,11 +1,8 @@
 """Findings from measured routes."""
 
+from vprof.analysis import thresholds
 from vprof.analysis.experts import ExpertLoad
 from vprof.analysis.findings.finding import Finding
-
-UNEVEN_RANKS = 1.10  # the busiest rank's tokens over the mean
-CURABLE_SHARE = 0.05  # of the busiest rank's tokens
-LEAST_GAIN_PERCENT = 2
 
 
 def expert_findings(load: ExpertLoad, moe_share: float | None) -> list[Finding]:
@@ -17,7 +14,7 @@ def expert_findings(load: ExpertLoad, moe_share: float | None) -> list[Finding]:
 def expert_imbalance(load: ExpertLoad, moe_share: float | None) -> Finding | None:
     """Without expert parallelism each rank holds a slice of every expert, and a hot expert delays no rank."""
     now, best = load.rank_max_over_mean, load.redundant_rank_max_over_mean
-    if now is None or best is None or not load.rank_beyond_chance or now < UNEVEN_RANKS:
+    if now is None or best is None or not load.rank_beyond_chance or now < thresholds.UNEVEN_RANKS:
         return None
     curable = 1 - best / now
     gain_percent = None
@@ -25,7 +22,9 @@ def expert_imbalance(load: ExpertLoad, moe_share: float | None) -> Finding | Non
         # Each layer lasts as long as its busiest rank, and that cannot be more than the whole step.
         saved = min(moe_share * now, 1) * curable
         gain_percent = 100 * saved / (1 - saved)
-    if curable < CURABLE_SHARE or (gain_percent is not None and gain_percent < LEAST_GAIN_PERCENT):
+    if curable < thresholds.CURABLE_SHARE or (
+        gain_percent is not None and gain_percent < thresholds.LEAST_GAIN_PERCENT
+    ):
         return None
     return Finding(
         "expert-imbalance",

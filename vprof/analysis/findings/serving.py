@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
+from vprof.analysis import thresholds
 from vprof.analysis.findings.finding import Finding, ranked
 from vprof.analysis.serving import FULL_CACHE_PERCENT, Serving
 from vprof.analysis.settings import Settings
@@ -11,9 +12,6 @@ from vprof.analysis.startup.words import duration, place
 from vprof.phrases import counted, listed
 from vprof.tables.log import Log
 
-FULL_CACHE_WINDOWS = 2
-FULL_CACHE_SHARE = 0.02  # of the busy windows
-POOR_ACCEPTANCE = 1.3
 MOST_KERNELS_NAMED = 3
 
 _NO_CUSTOM_ALL_REDUCE = {
@@ -126,7 +124,7 @@ def _jit_stalls(serving: Serving) -> Iterator[Finding]:
 
 def _full_cache(serving: Serving, attempt: Attempt) -> Iterator[Finding]:
     full = serving.full_cache_windows
-    if full >= max(FULL_CACHE_WINDOWS, FULL_CACHE_SHARE * serving.busy_windows):
+    if full >= max(thresholds.FULL_CACHE_WINDOWS, thresholds.FULL_CACHE_SHARE * serving.busy_windows):
         text = (
             f"The KV cache was at least {FULL_CACHE_PERCENT}% full, with requests waiting, in {full:,} of "
             f"{counted(serving.busy_windows, 'busy window')}."
@@ -140,7 +138,7 @@ def _full_cache(serving: Serving, attempt: Attempt) -> Iterator[Finding]:
 
 
 def _speculation(serving: Serving) -> Iterator[Finding]:
-    if serving.acceptance_length is not None and serving.acceptance_length < POOR_ACCEPTANCE:
+    if serving.acceptance_length is not None and serving.acceptance_length < thresholds.POOR_ACCEPTANCE:
         yield Finding(
             "poor-speculation",
             "slow",

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
+from vprof.analysis import thresholds
 from vprof.analysis.findings import failed_start
 from vprof.analysis.findings.finding import Finding, ranked
 from vprof.analysis.settings import Settings
@@ -12,14 +13,6 @@ from vprof.analysis.startup.timeline import bar_seconds
 from vprof.analysis.startup.words import duration, during, place
 from vprof.phrases import counted, figure
 from vprof.tables.log import Log
-
-# A phase is worth a finding from this many seconds and this share of the start, less its download.
-LARGE_S = 10
-LARGE_SHARE = 0.1
-USUAL_LAUNCH_S = 45
-FAST_DISK_GB_PER_S = 3  # a local NVMe drive
-FEW_GRAPH_SIZES = 8
-SMALLER_LARGEST_GRAPH = 32
 
 _NETWORK_FILESYSTEMS = ("NFS", "LUSTRE", "9P", "FUSE", "CIFS", "SMB", "CEPH", "GPFS", "BEEGFS")
 _FAST_LOADERS = ("'fastsafetensors'", "'runai_streamer'", "'safetensors_load_strategy': 'eager'")
@@ -58,7 +51,7 @@ def startup_findings(startup: Startup, logs: Sequence[Log], settings: Settings) 
 def _large(start: Start, *phases: str) -> float | None:
     seconds = sum(start.phases_s[phase] for phase in phases)
     rest_s = (start.total_s or 0) - start.phases_s["download"]
-    return seconds if seconds >= max(LARGE_S, LARGE_SHARE * rest_s) else None
+    return seconds if seconds >= max(thresholds.LARGE_S, thresholds.LARGE_SHARE * rest_s) else None
 
 
 def _took(start: Start, seconds: float) -> str:
@@ -78,13 +71,13 @@ def _download(start: Start) -> Iterator[Finding]:
 
 def _weights(start: Start, attempt: Attempt) -> Iterator[Finding]:
     seconds, rate, read_s = _large(start, "weights"), start.weights_gb_per_s, start.logged_s["weights"]
-    if not seconds or (rate and rate >= FAST_DISK_GB_PER_S):
+    if not seconds or (rate and rate >= thresholds.FAST_DISK_GB_PER_S):
         return
     text = f"Loading weights {_took(start, seconds)}."
     if rate and read_s:
         text += f" Reading them took {duration(read_s)}, at {figure(rate)} GB/s per GPU"
-        text += f"; a local NVMe drive gives about {FAST_DISK_GB_PER_S}."
-        seconds = min(seconds, read_s * (1 - rate / FAST_DISK_GB_PER_S))
+        text += f"; a local NVMe drive gives about {thresholds.FAST_DISK_GB_PER_S}."
+        seconds = min(seconds, read_s * (1 - rate / thresholds.FAST_DISK_GB_PER_S))
     if slowest := next((p for p in start.processes if p.rank is not None and p.rank == start.slowest_rank), None):
         text += f" The others waited for {slowest.name}."
     filesystem = attempt.value("checkpoint", "filesystem")
@@ -141,10 +134,10 @@ def _warm_up(start: Start, attempt: Attempt) -> Iterator[Finding]:
         return
     fix = f"The first forward passes compile and tune kernels. {_KEEP_JIT_CACHES}"
     skips = []
-    if sum(map(bar_seconds, attempt.all("deep_gemm_bar"))) >= LARGE_S:
+    if sum(map(bar_seconds, attempt.all("deep_gemm_bar"))) >= thresholds.LARGE_S:
         skips.append("  VLLM_DEEP_GEMM_WARMUP=skip")
     begun, ended = attempt.all("autotune_begins"), attempt.all("autotune_ends")
-    if begun and ended and (ended[-1].time_s or 0) - (begun[0].time_s or 0) >= LARGE_S:
+    if begun and ended and (ended[-1].time_s or 0) - (begun[0].time_s or 0) >= thresholds.LARGE_S:
         skips.append("  --no-enable-flashinfer-autotune")
     if skips:
         fix = "\n".join([f"{fix} You can skip some of it, at the risk of stalls or slower kernels in serving:", *skips])
@@ -154,10 +147,10 @@ def _warm_up(start: Start, attempt: Attempt) -> Iterator[Finding]:
 
 def _graphs(start: Start, settings: Settings) -> Iterator[Finding]:
     seconds, sizes = _large(start, "graphs"), settings.capture_sizes
-    if not seconds or (sizes and len(sizes) <= FEW_GRAPH_SIZES):
+    if not seconds or (sizes and len(sizes) <= thresholds.FEW_GRAPH_SIZES):
         return
     text = f"Capturing CUDA graphs {_took(start, seconds)}"
-    kept = [1, 2, 4, 8, 16, SMALLER_LARGEST_GRAPH]
+    kept = [1, 2, 4, 8, 16, thresholds.SMALLER_LARGEST_GRAPH]
     if sizes:
         text += f", for {counted(len(sizes), 'batch size')} up to {sizes[-1]}"
         seconds *= 1 - len(kept) / len(sizes)
@@ -172,14 +165,14 @@ def _graphs(start: Start, settings: Settings) -> Iterator[Finding]:
 
 
 def _launch(start: Start) -> Iterator[Finding]:
-    if (seconds := _large(start, "launch")) and seconds > USUAL_LAUNCH_S:
+    if (seconds := _large(start, "launch")) and seconds > thresholds.USUAL_LAUNCH_S:
         text = f"Launching the processes and reading the model's config {_took(start, seconds)}."
         fix = f"{_SLOW_IMPORTS} If the model is downloaded, HF_HUB_OFFLINE=1 saves the calls to Hugging Face."
         yield Finding("slow-launch", "startup", text, fix, saves_s=seconds)
 
 
 def _distributed(start: Start) -> Iterator[Finding]:
-    if (seconds := _large(start, "distributed")) and seconds > USUAL_LAUNCH_S:
+    if (seconds := _large(start, "distributed")) and seconds > thresholds.USUAL_LAUNCH_S:
         text = f"Setting up the GPUs and connecting the ranks {_took(start, seconds)}."
         yield Finding("slow-rendezvous", "startup", text, _SILENT_WORK["distributed"][1], saves_s=seconds)
 

@@ -31,12 +31,12 @@ def step_budgets(timeline: Timeline, steps: pd.DataFrame) -> pd.DataFrame:
             rows[role] = intervals.covered_between(*owned, edges)
     busy = intervals.covered_between(*intervals.union(timeline.start, timeline.end), edges)
     rows["comm"] = busy - sum(rows.values())
-    rows["idle_host"] = intervals.covered_between(*_host_waits(timeline)[:2], edges)
+    rows["idle_host"] = intervals.covered_between(*host_waits(timeline)[:2], edges)
     rows["idle_gpu"] = np.diff(edges) - busy - rows["idle_host"]
     return pd.DataFrame(rows).join(_pauses(timeline, edges))
 
 
-def _host_waits(timeline: Timeline) -> tuple[Array, Array, Array]:
+def host_waits(timeline: Timeline) -> tuple[Array, Array, Array]:
     """The part of each gap before the next operation's launch call returned, and that call."""
     gap_start, following = timeline.gaps
     call = timeline.call[following]
@@ -68,7 +68,7 @@ def _pauses(timeline: Timeline, edges: Array) -> pd.DataFrame:
 
 def host_activity(timeline: Timeline, steps: pd.DataFrame) -> pd.DataFrame:
     """`idle_host` by phase and by the innermost call or range, from instants spread evenly over it."""
-    start, end, call = _host_waits(timeline)
+    start, end, call = host_waits(timeline)
     step = np.searchsorted(steps["start_ns"].to_numpy(), start, side="right") - 1
     # Stalls are told on their own.
     usual = (

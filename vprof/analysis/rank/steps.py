@@ -15,7 +15,7 @@ from vprof.tables.events import Events, OpKind
 
 NO_STEP = -1
 GRIDS = "kernel grids"
-PADDED_GRIDS = "kernel grids, which are padded: the batch may be smaller"
+PADDED_GRIDS = "kernel grids, which are padded: there may be fewer"
 _MOST_DRAFT_TOKENS = 16  # for each request; a step with more holds prompt tokens
 _LAYERS_IN_A_PASS = 2
 _SHORTEST_PASS_NS = 200_000

@@ -39,7 +39,7 @@ _OPERATIONS = (
 _SIZES = (
     Column("operation", "operation"),
     Column("backend", "backend"),
-    Column("bytes", "bytes", "d"),
+    Column("bytes", "bytes", ","),
     Column("bytes_source", "size from"),
     Column("calls", "calls", ","),
     Column("latency_us", "median us", figure),

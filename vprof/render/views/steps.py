@@ -5,6 +5,7 @@ from vprof.phrases import figure, listed, milliseconds
 from vprof.render.blocks import Block, Column, Heading, Table, Text
 from vprof.render.views.budget import budget_blocks, steps_words, verdict_words
 
+_WORTH_TELLING = 0.01  # of a step
 _STEPS = (
     Column("step", "step", "d"),
     Column("phase", "phase"),
@@ -29,7 +30,7 @@ def phases_view(steps: Steps) -> list[Block]:
                     f" {milliseconds(phase.spread_ms)}."
                 )
             )
-        if phase.gpu_bound_tokens_per_s:
+        if phase.gpu_bound_tokens_per_s and phase.share("idle_host") >= _WORTH_TELLING:
             blocks.append(
                 Text(
                     f"If the host kept up: {figure(phase.gpu_bound_tokens_per_s)} tokens/s in all. Tokens from"
@@ -37,7 +38,7 @@ def phases_view(steps: Steps) -> list[Block]:
                 )
             )
         blocks += budget_blocks(phase)
-        if phase.share("idle_host") >= 0.01 and len(phase.host_activity):
+        if phase.share("idle_host") >= _WORTH_TELLING and len(phase.host_activity):
             doing = listed(f"{row.activity} ({row.share:.0%})" for row in phase.host_activity.head(3).itertuples())
             blocks.append(Text(f"While the GPU waited for it, the CPU was in {doing}."))
     return blocks
