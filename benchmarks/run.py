@@ -34,7 +34,8 @@ for table, columns in (
     ("RUNTIME", "globalTid + nameId"),
 ):
     query = f"SELECT total(start + end + correlationId + {columns}) FROM CUPTI_ACTIVITY_KIND_{table}"
-    sqlite3.connect(sys.argv[1]).execute(query).fetchall()
+    for path in sys.argv[1:]:
+        sqlite3.connect(path).execute(query).fetchall()
 """
 _WORKS = ("export", "report", "torch", "ranks", "large", "help")
 
@@ -94,10 +95,9 @@ def main() -> None:
     described = Path("/proc/cpuinfo").read_text().splitlines() if sys.platform == "linux" else []
     processor = next((line.partition(": ")[2] for line in described if "model name" in line), platform.machine())
     print(f"{processor}, {os.cpu_count()} cores, Python {platform.python_version()}; medians of {asked.repeats}\n")
-    print("| Work | Seconds | Peak MB | Beside the peer above it |\n|---|---|---|---|")
+    print("| Work | Seconds | Peak MB | Beside the first of its group |\n|---|---|---|---|")
 
-    first = None
-    if {"export", "ranks"} & set(asked.only):
+    if "export" in asked.only:
         export = _made_apart(
             "tiled_export", work / "tiled.sqlite", corpus / "nsys/decode-graph-level.nsys-rep", nsys, 6_000_000
         )
@@ -109,15 +109,15 @@ def main() -> None:
         bench.time(
             "SQLite's own scan of its kernels and calls, one thread", [sys.executable, "-c", _SCAN, export], peer
         )
-        first = bench.summarize("vprof, first run", export, peer)
+        bench.summarize("vprof, first run", export, peer)
         bench.summarize("vprof, cached", export, peer, cached=True)
     if "ranks" in asked.only:
-        ranks = _made_apart("simulated_ranks", work / "ranks", 60_000_000)
-        bench.summarize(
-            f"vprof, {inputs.count_events(ranks) / 1e6:.0f} M simulated events in 16 ranks, beside its first run",
-            ranks,
-            first,
-        )
+        tenth = None
+        for name, events in (("ranks-tenth", 6_000_000), ("ranks", 60_000_000)):
+            ranks = _made_apart("simulated_ranks", work / name, events)
+            size = f"{inputs.count_events(ranks) / 1e6:.0f} M simulated events in 16 ranks"
+            tenth = bench.summarize(f"vprof, {size}", ranks, tenth)
+        bench.time("SQLite's own scan of those, one thread", [sys.executable, "-c", _SCAN, *ranks.glob("*.sqlite")])
     if "report" in asked.only:
         for title, report in (
             ("2 M NVTX ranges", _made_apart("nvtx_report", work / "ranges.nsys-rep", nsys, 2_000_000)),

@@ -98,6 +98,11 @@ def groups(keys: Array) -> list[Array]:
     """The indices of each distinct key, in their order."""
     if not len(keys):
         return []
+    low, high = int(keys.min()), int(keys.max())
+    if low == high:
+        return [np.arange(len(keys))]
+    if high - low < 1 << 16:  # NumPy sorts 16-bit keys in linear time
+        keys = (keys - low).astype(np.uint16)
     order = np.argsort(keys, kind="stable")
     ordered = keys[order]
     return np.split(order, np.flatnonzero(ordered[1:] != ordered[:-1]) + 1)

@@ -164,7 +164,9 @@ def test_all_to_all_is_counted(run):
 def test_untraced_replays_are_steps(summary):
     result = summary("nsys/decode-graph-level.nsys-rep")
     assert result["phases"]["decode"]["step_ms"] == pytest.approx(10.0, abs=0.05)
-    assert (result["phases"]["decode"]["steps"], result["phases"]["unknown"]["steps"], result["stalls"]) == (30, 3, [])
+    assert result["phases"]["decode"]["mean_step_ms"] == pytest.approx(10.1, abs=0.1)
+    assert (result["phases"]["decode"]["steps"], result["phases"]["unknown"]["steps"]) == (30, 3)
+    assert [stall["stall"] for stall in result["stalls"]] == ["no requests"]
 
 
 @pytest.mark.parametrize(

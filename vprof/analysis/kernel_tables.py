@@ -1,11 +1,11 @@
 """Shares of GPU time by role, from kernel tables alone."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import pandas as pd
 
-from vprof.analysis.result import NOT_IN_JSON, Result
+from vprof.analysis.result import Result
 from vprof.catalog.kernels import classify
 from vprof.catalog.roles import ROLES
 from vprof.tables.kernel_table import KernelTable
@@ -22,7 +22,7 @@ class KernelShares(Result):
     role_shares: dict[str, float]
     tables: pd.DataFrame  # table, rank, total_ms, unlisted_ms, collectives
     roles: pd.DataFrame  # table, rank, role, calls, total_ms, share (of its table)
-    kernels: pd.DataFrame = field(metadata=NOT_IN_JSON)  # table, rank, name, role, calls, total_ms, mean_us, share
+    kernels: pd.DataFrame  # table, rank, name, role, calls, total_ms, mean_us, share
     unsure_gemm_share: float  # counted as dense GEMM under a name cut before it could say "experts"
 
 

@@ -118,6 +118,8 @@ def _stalls(steps: pd.DataFrame, timed: pd.Series, paused_most: pd.DataFrame) ->
     )
     cause = paused_most["pause_cause"]
     idle_server = (cause == "between steps") & (phase.shift(-1) != "decode")
+    # Waiting for the next prompt is no part of decoding, however short the wait.
+    stalled |= idle_server & (phase == "decode") & (pause_ms > steps["ms"] / 2)
     return (
         cause.mask(cause.isin(["", "between steps"]), "unknown")
         .mask(idle_server, "no requests")

@@ -8,7 +8,6 @@ import pandas as pd
 from vprof import intervals
 from vprof.analysis.comm.matching import UNSPLIT
 from vprof.analysis.joined import Joined
-from vprof.analysis.rank.budget import host_waits
 from vprof.analysis.rank.timeline import OP_ROLES, Timeline
 from vprof.analysis.steps import ROWS
 from vprof.intervals import Array
@@ -86,7 +85,7 @@ def _layers(timeline: Timeline, calls: pd.DataFrame, transfer_ns: Array) -> list
         return start[order], end[split][order]
 
     return [
-        ("idle_host", *host_waits(timeline)[:2]),
+        ("idle_host", *timeline.host_waits[:2]),
         ("comm", *owned.pop("comm")),
         ("comm_wait", *last_part(calls["time_ns"].to_numpy())),
         ("comm_transfer", *last_part(transfer_ns)),

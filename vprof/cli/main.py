@@ -1,6 +1,8 @@
 """The `vprof` command."""
 
+import atexit
 import functools
+import gc
 import os
 import signal
 import sys
@@ -15,6 +17,8 @@ from vprof.errors import VprofError
 from vprof.progress import warn
 
 BAD_INPUT = 2
+# Looking for cycles among pandas' modules, as they load and again at exit, takes a fifth of a cached answer.
+_OBJECTS_BETWEEN_COLLECTIONS = 200_000
 
 
 def _with_exit_codes(command: Callable[..., None]) -> Callable[..., None]:
@@ -81,4 +85,6 @@ def main() -> None:
     # Stopped like this, vprof still ends its nsys and removes what is half written.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    atexit.register(gc.freeze)
     app(prog_name="vprof")

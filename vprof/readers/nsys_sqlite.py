@@ -25,10 +25,10 @@ _SETS = "CUPTI_ACTIVITY_KIND_MEMSET"
 _CALLS = "CUPTI_ACTIVITY_KIND_RUNTIME"
 _RANGES = "NVTX_EVENTS"
 _EVENT_TABLES = (_KERNELS, _GRAPHS, _COPIES, _SETS, _CALLS, _RANGES)
+# Patterns for nsys, which tries them in turn on every event: so they are few, and the commonest come first.
 USED_TABLES = (
-    *_EVENT_TABLES,
-    *("StringIds", "TARGET_INFO_.*", "META_DATA_.*", "PROCESSES", "ThreadNames", "DIAGNOSTIC_EVENT"),
-    *("ProcessStreams", "OSRT_API", "OSRT_FILE_ACCESS_.*", "ANALYSIS_DETAILS"),
+    *(_RANGES, "CUPTI_ACTIVITY_KIND_[KRMG].*", "OSRT_API", "StringIds", "TARGET_INFO_.*", "META_DATA_.*"),
+    *("PROCESS.*", "DIAGNOSTIC_EVENT", "ANALYSIS_DETAILS", "CUDA_CALLCHAINS"),
 )
 
 _ID_BITS = 24  # a global id is ... | pid | tid
@@ -57,6 +57,8 @@ _OP = {
     "correlation": "correlationId",
 }
 _HOST_EVENT = {"start_ns": "start", "end_ns": "end", "owner": "globalTid"}
+_WIDE = ("start_ns", "end_ns", "owner", "bytes")
+_MAY_BE_UNKNOWN = ("name", "payload", "correlation", "end_ns")
 
 
 def is_nsys_export(database: Database) -> bool:
@@ -160,32 +162,39 @@ class _EventReader:
             return
         if missing := [name for name in ("start", "end") if name not in present]:
             raise VprofError(f"{self._label}: the table {table} has no '{missing[0]}' column. Export the report again.")
-        wanted = {name: f"CAST({quoted(column)} AS INTEGER)" for name, column in numbers.items() if column in present}
-        # As bytes, since a program may put anything in a name.
-        wanted |= {
-            name: f"IFNULL(CAST({column} AS BLOB), x'')" for name, column in (texts or {}).items() if column in present
+        values = {
+            name: f"IFNULL({quoted(column) if column in present else 'NULL'}, {-1 if name in _MAY_BE_UNKNOWN else 0})"
+            for name, column in numbers.items()
         }
+        wanted = {name: f"{value} | 0" for name, value in values.items() if name in _WIDE}
+        # Handing over a cell costs more than arithmetic does, so 32-bit numbers travel in pairs.
+        narrow = [name for name in values if name not in _WIDE]
+        pairs = [narrow[first : first + 2] for first in range(0, len(narrow), 2)]
+        for low, *high in pairs:
+            wanted[low] = f"{values[high[0]]} << 32 | ({values[low]} & 0xFFFFFFFF)" if high else f"{values[low]} | 0"
+        # As bytes, since a program may put anything in a name.
+        for name, column in (texts or {}).items():
+            wanted[name] = f"IFNULL(CAST({column if column in present else 'NULL'} AS BLOB), x'')"
         for piece in self._database.pieces(table, wanted, f"{where} AND start IS NOT NULL"):
-            columns: dict[str, Any] = {name: piece[name] if name in wanted else None for name in texts or {}}
-            for name in numbers:
-                unknown = -1 if name in ("name", "payload", "correlation", "end_ns") else 0
-                columns[name] = _integers(piece[name], unknown) if name in wanted else np.full(len(piece), unknown)
+            columns = {name: piece[name] if name in (texts or ()) else piece[name].to_numpy() for name in wanted}
+            for pair in pairs:
+                columns |= zip(pair, columns[pair[0]].view(np.int32).reshape(-1, 2).T, strict=False)
+            if "correlation" in columns:  # unsigned, but for -1
+                columns["correlation"] = (columns["correlation"].view(np.uint32) + np.uint32(1)).astype(np.int64) - 1
             yield columns
 
     def _codes(self, keys: Array, name_of: Callable[[int], str]) -> Array:
         positions, distinct = pd.factorize(keys)
         return self._store.codes(map(name_of, distinct.tolist()))[positions]
 
-    def _text_codes(self, inline: pa.ChunkedArray | None, registered: Array) -> Array:
+    def _text_codes(self, inline: pa.ChunkedArray, registered: Array) -> Array:
         """Codes for text that is either in the row or registered in StringIds; -1 where it is neither."""
         codes = np.full(len(registered), -1, np.int32)
         codes[registered >= 0] = self._codes(registered[registered >= 0], self._string)
-        if inline is not None:
-            encoded = inline.combine_chunks().dictionary_encode()
-            texts = [data.decode(errors="replace") for data in encoded.dictionary.to_pylist()]
-            found = np.where([bool(text) for text in texts], self._store.codes(texts), -1)[encoded.indices.to_numpy()]
-            codes = np.where(found >= 0, found, codes)
-        return codes
+        encoded = inline.combine_chunks().dictionary_encode()
+        texts = [data.decode(errors="replace") for data in encoded.dictionary.to_pylist()]
+        found = np.where([bool(text) for text in texts], self._store.codes(texts), -1)[encoded.indices.to_numpy()]
+        return np.where(found >= 0, found, codes)
 
     def _string(self, key: int) -> str:
         # One at a time: the table also holds the recorded environment, which must go no further.
@@ -196,7 +205,3 @@ class _EventReader:
 
     def _has_strings(self) -> bool:
         return "StringIds" in self._database.tables
-
-
-def _integers(column: pa.ChunkedArray, unknown: int) -> Array:
-    return (column.fill_null(unknown) if column.null_count else column).to_numpy()

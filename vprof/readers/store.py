@@ -6,6 +6,7 @@ Readers append to it in pieces, so a capture is never in memory whole, and a ran
 import dataclasses
 import zlib
 from collections.abc import Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -46,7 +47,7 @@ class StoreWriter:
         # An event that was cut off has no end, or one before its start.
         columns = {**columns, "end_ns": np.maximum(columns["start_ns"], columns["end_ns"])}
         alone = len(owner) and owner.min() == owner.max()
-        for rows in [slice(None)] if alone else groups(owner):
+        for rows in [slice(None)] if alone else groups(pd.factorize(owner)[0]):
             own = owner[rows]
             key = (int(own[0] >> _DEVICE_BITS), int(own[0] % (1 << _DEVICE_BITS)) + NO_DEVICE)
             piece = {}
@@ -138,12 +139,9 @@ class Store:
         self.capture = self._index.capture
 
     def events(self, process: Process) -> Events:
-        return Events(
-            self._index.names,
-            self._table("ops", process.pid, process.device),
-            self._table("calls", process.pid, NO_DEVICE),
-            self._table("ranges", process.pid, NO_DEVICE),
-        )
+        with ThreadPoolExecutor() as pool:
+            tables = pool.map(self._table, TABLES, [process.pid] * 3, (process.device, NO_DEVICE, NO_DEVICE))
+            return Events(self._index.names, *tables)
 
     def _table(self, table: str, pid: int, device: int) -> pd.DataFrame:
         columns = {

@@ -1,6 +1,7 @@
 """PyTorch's profiler traces, in Chrome's JSON format."""
 
 import dataclasses
+import itertools
 import json
 import re
 from collections.abc import Sequence
@@ -42,6 +43,7 @@ _ELEMENT_BYTES = {
     "Char": 1,
     "Float8_e4m3fn": 1,
 }
+_STACK_FRAME = re.compile(rb'{\s*"ph": ?"X",\s*"cat": ?"python_function"')
 _HOST_EVENT = re.compile(rb'"(cuda_runtime|cuda_driver|user_annotation|cpu_op)"')
 _TOP_LEVEL_KEY = re.compile(r'"(traceEvents|deviceProperties)"\s*:')
 
@@ -106,8 +108,11 @@ def _read(trace: _Trace, source: Source, store: StoreWriter) -> Capture:
     titles: dict[int | str, bytes] = {}
     categories: set[str] = set()
     for low in range(0, len(trace.trace_events), _BATCH):
-        # In batches, as most events are Python's stacks, which take memory and are not used.
-        text = (b"[%b]" % b",".join(trace.trace_events[low : low + _BATCH])).decode(errors="replace")
+        # In batches, to bound memory. Most events are Python's stacks, which are not used.
+        batch = trace.trace_events[low : low + _BATCH]
+        wanted = list(itertools.filterfalse(_STACK_FRAME.match, batch))
+        categories.update(["python_function"] * (len(wanted) < len(batch)))
+        text = (b"[%b]" % b",".join(wanted)).decode(errors="replace")
         events = msgspec.json.decode(text, type=list[_Event], strict=False)
         table_of = {category: _TABLE_OF.get(category.lower()) for category in {event.cat for event in events}}
         categories.update(table_of)

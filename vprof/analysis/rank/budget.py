@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from vprof import intervals
-from vprof.analysis.rank.timeline import NO_CALL, OP_ROLES, Timeline, innermost_event
+from vprof.analysis.rank.timeline import OP_ROLES, Timeline, innermost_event
 from vprof.catalog.anchors import STALL_CALLS
 from vprof.catalog.markers import MARKERS
 from vprof.intervals import Array
@@ -31,20 +31,9 @@ def step_budgets(timeline: Timeline, steps: pd.DataFrame) -> pd.DataFrame:
             rows[role] = intervals.covered_between(*owned, edges)
     busy = intervals.covered_between(*intervals.union(timeline.start, timeline.end), edges)
     rows["comm"] = busy - sum(rows.values())
-    rows["idle_host"] = intervals.covered_between(*host_waits(timeline)[:2], edges)
+    rows["idle_host"] = intervals.covered_between(*timeline.host_waits[:2], edges)
     rows["idle_gpu"] = np.diff(edges) - busy - rows["idle_host"]
     return pd.DataFrame(rows).join(_pauses(timeline, edges))
-
-
-def host_waits(timeline: Timeline) -> tuple[Array, Array, Array]:
-    """The part of each gap before the next operation's launch call returned, and that call."""
-    gap_start, following = timeline.gaps
-    call = timeline.call[following]
-    known = call != NO_CALL
-    gap_start, following, call = gap_start[known], following[known], call[known]
-    returned = np.minimum(timeline.events.calls["end_ns"].to_numpy()[call], timeline.start[following])
-    late = returned > gap_start
-    return gap_start[late], returned[late], call[late]
 
 
 def _pauses(timeline: Timeline, edges: Array) -> pd.DataFrame:
@@ -68,7 +57,7 @@ def _pauses(timeline: Timeline, edges: Array) -> pd.DataFrame:
 
 def host_activity(timeline: Timeline, steps: pd.DataFrame) -> pd.DataFrame:
     """`idle_host` by phase and by the innermost call or range, from instants spread evenly over it."""
-    start, end, call = host_waits(timeline)
+    start, end, call = timeline.host_waits
     step = np.searchsorted(steps["start_ns"].to_numpy(), start, side="right") - 1
     # Stalls are told on their own.
     usual = (

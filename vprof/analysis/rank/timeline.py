@@ -53,12 +53,19 @@ class Timeline:
         self.is_model = self.of_type(lambda kind: kind.is_model)
         self.call, self.launch = _launches(events)
         self.ownership = intervals.own_time(self.start, self.end, events.ops["stream"].to_numpy(), self.is_comm)
+        self._call_names = np.flatnonzero(np.bincount(events.calls["name"].to_numpy()))
+        self.in_graph: Array = (self.kind == OpKind.GRAPH) | np.append(self.calls_named(GRAPH_LAUNCH), False)[self.call]
+        # Where the GPU fell idle, and the operation that ended each gap.
+        self.gaps = intervals.gaps(self.start, self.end)
+        # The start and end of the part of each gap before the next operation's launch call returned, and that call.
+        self.host_waits = self._host_waits()
 
     def __len__(self) -> int:
         return len(self.start)
 
     def of_type(self, value: Callable[[OpType], Any], dtype: type = bool) -> Array:
-        return np.array([value(kind) for kind in self.types], dtype)[self.type_of]
+        values = np.array([value(kind) for kind in self.types], dtype)
+        return values.take(self.type_of) if values.any() else np.zeros(len(self), dtype)
 
     def calls_named(self, pattern: re.Pattern[str]) -> Array:
         """A mask over the API calls."""
@@ -66,25 +73,19 @@ class Timeline:
         matches[self._call_names] = [bool(pattern.match(self.events.names[code])) for code in self._call_names]
         return matches[self.events.calls["name"].to_numpy()]
 
-    @functools.cached_property
-    def in_graph(self) -> Array:
-        return (self.kind == OpKind.GRAPH) | np.append(self.calls_named(GRAPH_LAUNCH), False)[self.call]
-
-    @functools.cached_property
-    def gaps(self) -> tuple[Array, Array]:
-        """Where the GPU fell idle, and the operation that ended each gap."""
-        return intervals.gaps(self.start, self.end)
-
-    @functools.cached_property
-    def _call_names(self) -> Array:
-        return np.flatnonzero(np.bincount(self.events.calls["name"].to_numpy()))
+    def _host_waits(self) -> tuple[Array, Array, Array]:
+        gap_start, following = self.gaps
+        call = self.call[following]
+        returned = np.append(self.events.calls["end_ns"].to_numpy(), np.iinfo(np.int64).min)[call]
+        late = np.flatnonzero(returned > gap_start)
+        return gap_start[late], np.minimum(returned[late], self.start[following[late]]), call[late]
 
 
 def _types(events: Events) -> tuple[list[OpType], Array]:
     name, kind = events.ops["name"].to_numpy(), events.ops["kind"].to_numpy()
     type_of, keys = pd.factorize(name * np.int32(len(OpKind)) + kind)
     types = [_type(events.names[key // len(OpKind)], OpKind(key % len(OpKind))) for key in keys.tolist()]
-    return types, type_of.astype(np.int32)
+    return types, type_of
 
 
 @functools.lru_cache(maxsize=1 << 16)
