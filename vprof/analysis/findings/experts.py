@@ -33,7 +33,8 @@ def expert_imbalance(load: ExpertLoad, moe_share: float | None) -> Finding | Non
         f"{load.chance_rank_max_over_mean:.2f}, and the others wait for it. Balancing could bring that to {best:.2f}, "
         f"which is up to {curable:.0%} off the experts' time.",
         "Let vLLM move and copy the busy experts. The copies take memory from the KV cache:\n"
-        f" --enable-eplb --eplb-config '{{\"num_redundant_experts\": {load.redundant_experts}}}'\n"
+        "  vllm serve ... --enable-expert-parallel --enable-eplb"
+        f" --eplb-config '{{\"num_redundant_experts\": {load.redundant_experts}}}'\n"
         "At small batches, try without --enable-expert-parallel: tensor parallelism splits every expert evenly.",
         gain_percent,
     )

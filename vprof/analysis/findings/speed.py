@@ -17,7 +17,8 @@ _LATE_FIXES = {
         "needs its power unplugged:\n  nvidia-smi --query-gpu=clocks.sm,temperature.gpu,power.draw --format=csv -l 1"
     ),
     "more work": (
-        "See which kernels differ between the ranks. If they are the experts', try --enable-eplb:\n  vprof moe INPUT..."
+        "See which kernels differ between the ranks. If they are the experts', try --enable-eplb, which needs "
+        "--enable-expert-parallel:\n  vprof moe INPUT..."
     ),
     "late launches": (
         "Give that worker a CPU core of its own: look for other busy processes, and for a CPU limit on its container."
@@ -76,7 +77,8 @@ def host_bound(evidence: Evidence, phase: Phase) -> Finding | None:
         fix = "Turn CUDA graphs on first: remove --enforce-eager."
     elif phase.name == "decode" and evidence.joined.engine == "vLLM":
         fix = (
-            "Let the host prepare the next step while this one runs, and give the engine a CPU core to itself:\n"
+            "Give the engine a CPU core to itself, and let it prepare the next step while this one runs. Recent vLLM "
+            "does that by default, and its log says when it cannot, as under ngram speculation. An older one needs:\n"
             "  vllm serve ... --async-scheduling"
         )
     else:
@@ -171,7 +173,7 @@ def expert_imbalance(evidence: Evidence, phase: Phase) -> Finding | None:
     fix = (
         "At small batches a few tokens cannot spread evenly: remove --enable-expert-parallel, so that each rank holds a"
         " slice of every expert. At large ones, let vLLM move and copy the busy experts:\n  vllm serve ..."
-        " --enable-eplb"
+        " --enable-expert-parallel --enable-eplb"
     )
     return Finding(
         "expert-imbalance",
