@@ -44,7 +44,7 @@ def _lines(blocks: Iterable[Block], width: int) -> Iterator[Line]:
             case Code(text):
                 yield from ((f"  {line}", "cyan") for line in text.splitlines())
             case Bars():
-                yield from _bars(block)
+                yield from _bars(block, width)
             case Table():
                 yield from _table(block, width)
             case Advice():
@@ -64,11 +64,12 @@ def _wrap(text: str, width: int, first: str = "", rest: str = "") -> list[str]:
     )
 
 
-def _bars(block: Bars) -> Iterator[Line]:
+def _bars(block: Bars, width: int) -> Iterator[Line]:
     label_width = max((len(bar.label) for bar in block.bars), default=0)
     value_width = max((len(bar.value) for bar in block.bars), default=0)
+    room = min(_BAR_WIDTH, width - label_width - value_width - len("    100%   "))
     for bar in block.bars:
-        marks = "#" * round(min(bar.share, 1) * _BAR_WIDTH)
+        marks = "#" * round(min(bar.share, 1) * room)
         line = f"  {bar.label:<{label_width}}  {bar.value:>{value_width}} {bar.share:>4.0%}  {marks}"
         yield (f"{line}  {bar.note}" if bar.note else line).rstrip(), ""
 
