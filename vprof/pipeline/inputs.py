@@ -45,7 +45,7 @@ def gather(paths: Sequence[str | Path], options: Options, local: bool = True) ->
     """`local`: reports are to be exported on this machine."""
     if not paths:
         raise VprofError("Name at least one input: a report, a trace, a log, a model's config, or a folder of these.")
-    scratch = tempfile.TemporaryDirectory(prefix="vprof-")
+    scratch = tempfile.TemporaryDirectory(prefix="vprof-", ignore_cleanup_errors=True)
     inputs = Inputs([str(path) for path in paths], Cache(Path(scratch.name) if options.no_cache else None), scratch)
     given = [_source(path, Path(scratch.name)) for path in paths]
     found = [[(source, kind_of(source))] if not source.path.is_dir() else folder_contents(source) for source in given]
