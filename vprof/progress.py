@@ -1,5 +1,6 @@
 """Says on stderr what is taking time. Quick work says nothing."""
 
+import os
 import sys
 import threading
 import time
@@ -9,11 +10,12 @@ from dataclasses import dataclass
 
 from vprof.phrases import printable
 
-_QUIET_S = 1.5
+_TERMINAL_QUIET_S = 1.5
+_LOG_QUIET_S = 10.0
 _TERMINAL_TICK_S = 0.5
 _LOG_TICK_S = 30.0
 _ERASE_LINE = "\r\x1b[K"
-_WIDTH = 78
+_USUAL_COLUMNS = 80
 
 
 @dataclass(eq=False)
@@ -44,18 +46,18 @@ def working(message: str) -> Iterator[Task]:
 
 
 def _report(task: Task, done: threading.Event) -> None:
-    began, pause, shown = time.monotonic(), _QUIET_S, False
     terminal = sys.stderr.isatty()
+    began, pause, shown = time.monotonic(), _TERMINAL_QUIET_S if terminal else _LOG_QUIET_S, False
     while not done.wait(pause):
         if _tasks[-1] is not task:
             continue
         line = printable(f"{task.message} ... {task.detail} {time.monotonic() - began:.0f} s".replace("  ", " "))
-        print(
-            _ERASE_LINE + line[-_WIDTH:] if terminal else line,
-            end="" if terminal else "\n",
-            file=sys.stderr,
-            flush=True,
-        )
+        print(_ERASE_LINE + _fitted(line) if terminal else line + "\n", end="", file=sys.stderr, flush=True)
         pause, shown = _TERMINAL_TICK_S if terminal else _LOG_TICK_S, True
     if shown and terminal:
         print(_ERASE_LINE, end="", file=sys.stderr, flush=True)
+
+
+def _fitted(line: str) -> str:
+    """A line that wrapped could not be erased."""
+    return line[2 - (os.get_terminal_size(sys.stderr.fileno()).columns or _USUAL_COLUMNS) :]

@@ -6,6 +6,7 @@ import gc
 import os
 import signal
 import sys
+import threading
 from collections.abc import Callable
 from typing import Annotated, Any
 
@@ -17,6 +18,7 @@ from vprof.errors import VprofError
 from vprof.progress import warn
 
 BAD_INPUT = 2
+_STOPPED = (128 + signal.SIGINT, 128 + signal.SIGTERM)
 # Looking for cycles among pandas' modules, as they load and again at exit, takes a fifth of a cached answer.
 _OBJECTS_BETWEEN_COLLECTIONS = 200_000
 
@@ -87,4 +89,12 @@ def main() -> None:
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     atexit.register(gc.freeze)
-    app(prog_name="vprof")
+    try:
+        app(prog_name="vprof")
+    except SystemExit as stop:
+        if stop.code in _STOPPED and threading.active_count() > 1:
+            # Python would wait for the threads that are still reading. The cache discards what they leave.
+            warn("stopped.")
+            atexit._run_exitfuncs()
+            os._exit(int(stop.code))
+        raise

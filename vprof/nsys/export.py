@@ -60,7 +60,8 @@ def export_sqlite(report: Path, label: str, output: Path, nsys: Path | None, tab
 def explain_failure(status: int, said: str, label: str, folder: Path) -> str:
     if shutil.disk_usage(folder).free < _NEARLY_FULL_BYTES or "disk is full" in said:
         return (
-            f"the disk that holds {folder} filled up during the export. Make room, or set VPROF_CACHE to another disk."
+            f"the disk that holds {folder} filled up during the export. "
+            "Make room, or set VPROF_CACHE and TMPDIR to folders on another disk."
         )
     if _TOO_NEW.search(said):
         return (

@@ -1,5 +1,6 @@
 """A disposable store of what was worked out from a file, safe to share between processes."""
 
+import errno
 import fcntl
 import functools
 import hashlib
@@ -57,10 +58,13 @@ class Cache:
                 return read(entry)
         except (OSError, DamagedEntry) as error:
             cause = error.strerror if isinstance(error, OSError) else "it does not keep what is written"
-            raise VprofError(
-                f"cannot use the cache in {self.folder}: {cause}. "
-                "Make room (vprof cache --clear), or set VPROF_CACHE to another folder."
-            ) from None
+            if self.root:
+                fix = "Set TMPDIR to another folder."
+            elif getattr(error, "errno", None) in (errno.EROFS, errno.EACCES):
+                fix = "Set VPROF_CACHE to a folder that you can write, or pass --no-cache."
+            else:
+                fix = "Make room (vprof cache --clear), or set VPROF_CACHE to another folder."
+            raise VprofError(f"cannot use the cache in {self.folder}: {cause}. {fix}") from None
 
     def use_file(self, key: str, name: str, build: Callable[[Path], None], read: Callable[[Path], T]) -> T:
         """For a file too large to sum at each use: it is damaged if anything has changed it since it was built."""

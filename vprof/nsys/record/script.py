@@ -2,7 +2,6 @@
 
 import argparse
 import shlex
-import shutil
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -30,7 +29,7 @@ def write_script(folder: Path, command: Sequence[str], window: Window, output: P
         for source in package.glob(pattern):
             target = copy / source.relative_to(package)
             target.parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(source, target)
+            target.write_bytes(source.read_bytes())  # shutil would blame the source for a full disk
     (copy / "__init__.py").touch()
     (copy.parent / "__main__.py").write_text(_MAIN)
     given = {"output": output, "nsys": nsys, "skip": window.skip, "steps": window.steps, "seconds": window.seconds}

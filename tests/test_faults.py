@@ -1,0 +1,88 @@
+"""Interruptions, clusters that go away, folders that cannot be written, and narrow terminals."""
+
+import errno
+import fcntl
+import os
+import pty
+import signal
+import struct
+import subprocess
+import sys
+import termios
+from pathlib import Path
+
+import pytest
+
+from tests.support.cli import vprof as command
+from tests.support.dask_cluster import DaskCluster
+from vprof import VprofError, progress
+from vprof.pipeline import workers
+
+ENDLESS_READ = """
+import signal, threading, vprof.readers.traces, vprof.cli.main
+signal.signal(signal.SIGINT, signal.default_int_handler)
+vprof.readers.traces.read_nsys_sqlite = lambda *_: print(flush=True) or threading.Event().wait()
+vprof.cli.main.main()
+"""
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
+def test_a_stop_does_not_wait_for_a_read_and_leaves_no_scratch(stop, samples, tmp_path):
+    process = subprocess.Popen(
+        [sys.executable, "-c", ENDLESS_READ, "summarize", samples / "simulated-tp1.sqlite", "--no-cache"],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        env=os.environ | {"TMPDIR": str(tmp_path)},
+    )
+    try:
+        process.stdout.readline()
+        process.send_signal(stop)
+        assert process.communicate(timeout=60)[1] == b"vprof: stopped.\n"
+    finally:
+        process.kill()
+    assert (process.returncode, list(tmp_path.iterdir())) == (128 + stop, [])
+
+
+@pytest.mark.parametrize(("victim", "cause"), [("worker", "workers have gone"), ("scheduler", "went away")])
+def test_a_cluster_that_dies_is_an_error_not_a_hang(victim, cause, tmp_path, monkeypatch):
+    monkeypatch.setattr(workers, "_NO_WORKERS_S", 1)
+    with DaskCluster(tmp_path, workers=1) as cluster:
+        pid = (cluster.workers[0] if victim == "worker" else cluster._started[0]).pid
+        with pytest.raises(VprofError, match=cause), workers.dask_executor(cluster.address) as executor:
+            workers.run_all("Ending", os.kill, [(pid, signal.SIGKILL)], 1, executor)
+
+
+@pytest.mark.parametrize(
+    ("number", "flags", "advice"),
+    [(errno.EROFS, [], "--no-cache"), (errno.ENOSPC, [], "cache --clear"), (errno.ENOSPC, ["--no-cache"], "TMPDIR")],
+)
+def test_the_advice_fits_why_the_cache_cannot_be_written(number, flags, advice, samples, monkeypatch):
+    def refuse(*_, **__):
+        raise OSError(number, os.strerror(number))
+
+    monkeypatch.setattr(Path, "mkdir", refuse)
+    outcome = command("summarize", samples / "simulated-tp1.sqlite", *flags)
+    assert (outcome.status, advice in outcome.err) == (2, True)
+
+
+def test_progress_fits_a_narrow_terminal(monkeypatch):
+    screen, terminal = pty.openpty()
+    fcntl.ioctl(terminal, termios.TIOCSWINSZ, struct.pack("4H", 24, 40, 0, 0))
+    with (
+        os.fdopen(screen, "rb", buffering=0) as shown,
+        os.fdopen(terminal, "w") as stderr,
+        monkeypatch.context() as patch,
+    ):
+        patch.setattr(sys, "stderr", stderr)
+        patch.setattr(progress, "_TERMINAL_QUIET_S", 0)
+        with progress.working("Reading " + "folder/" * 20):
+            line = shown.read(1000).split(b"\x1b[K")[1]
+    assert 30 < len(line) < 40
+
+
+def test_bars_fit_a_narrow_terminal(samples, monkeypatch):
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setenv("COLUMNS", "50")
+    bars = [line for line in command("summarize", samples / "simulated-tp1.sqlite").out.splitlines() if "#" in line]
+    assert 0 < max(map(len, bars)) <= 50
