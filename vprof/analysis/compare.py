@@ -81,6 +81,16 @@ def differences(runs: Sequence[Comparable]) -> list[str]:
         "GPUs": [run.gpu for run in runs],
         "models": [run.model for run in runs],
         "profiler settings": ["stacks on" if run.stacks else "stacks off" for run in runs if run.ranks],
+        "graphs": [
+            "traced whole" if run.steps["graph"].any() else "traced by node"
+            for run in runs
+            if run.steps["graphs"].any()
+        ],
+        "kinds of step": [
+            "with draft tokens" if run.steps["speculative"].any() else "without draft tokens"
+            for run in runs
+            if (run.steps["phase"] == "decode").any()
+        ],
         "origins": ["simulated" if run.simulated else "real" for run in runs],
         "loads": [f"{bench.concurrency} concurrent" for bench in benches if bench.concurrency],
         "benchmarks": [bench.kind for bench in benches],

@@ -72,11 +72,24 @@ def analyse_diff(
             if new.budget_ms
         ]
     if not rows and kernels.empty and not serving and not (startup and len(startup.phases)):
+        if before.kernels.empty != after.kernels.empty:
+            empty = before if before.kernels.empty else after
+            raise VprofError(
+                f"The runs have nothing in common to compare: {empty.label} holds no GPU work. See vprof doctor for"
+                " what it can tell."
+            )
         raise VprofError(
             f"{before.label} and {after.label} have nothing in common to compare: give two traces, two logs or two"
             " benchmark results."
         )
     slower = {row[0]: row[3] for row in rows}
+    if "decode" in measured and any(run.steps["speculative"].any() for run in runs):
+        old, new = measured["decode"]
+        # A step that checks draft tokens takes longer and gives more.
+        if old.tokens_per_s and new.tokens_per_s:
+            slower["decode"] = 100 * (old.tokens_per_s / new.tokens_per_s - 1)
+        else:
+            warnings.append("Under speculation a longer step may give more tokens. Put each run's log in its folder.")
     if startup and startup.change_percent is not None:
         slower["startup"] = startup.change_percent
     if serving and serving.change_percent is not None:

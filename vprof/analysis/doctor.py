@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from vprof.analysis.comm.report import Comm
 from vprof.analysis.findings.finding import Finding
 from vprof.analysis.phases import main_phase
 from vprof.analysis.result import Result
@@ -41,13 +42,16 @@ def examine(label: str, summary: Summary) -> Examination:
     if summary.serving and len(summary.serving.by_batch):
         rates.append("from the log's stats lines")
     rates += ["from the benchmark"] * bool(summary.benchmarks)
-    split = bool(comm and comm.matched)
+    split = bool(comm and comm.matched and not (phase and phase.name in comm.untraced))
+    uncounted = any(finding.id == "tokens-unknown" for finding in summary.findings)
     timed_starts = [start for start in summary.starts if start.total_s]
     traced = [
         _ask(
             "How many tokens/s?",
             rates[0] if rates else None,
-            "pass --batch N" if phase and phase.name == "decode" else "needs decode steps, or a log with stats lines",
+            ("pass --acceptance N" if phase and phase.speculative and phase.batch else "pass --batch N")
+            if uncounted
+            else "needs decode steps, or a log with stats lines",
         ),
         _ask(
             "Where does a step's time go?",
@@ -57,7 +61,7 @@ def examine(label: str, summary: Summary) -> Examination:
         _ask(
             "Transfer or waiting, and who is late?",
             f"{counted(comm.matched, 'collective')} matched" if comm and split else None,
-            "needs every rank of one run" if comm else "no collectives are in it",
+            _why_unsplit(comm, hidden),
         ),
     ]
     others = [
@@ -79,6 +83,14 @@ def examine(label: str, summary: Summary) -> Examination:
     ]
     better = _RECORD if faults or not all(question.answerable for question in traced[:2]) else None
     return Examination(label, None, traced + others, faults, better)
+
+
+def _why_unsplit(comm: Comm | None, hidden: bool) -> str:
+    if comm and comm.unsplit_reason:
+        return "needs every rank of one run"
+    if hidden:
+        return "needs every kernel traced"
+    return "its collectives need not end together, so cannot be split" if comm else "no collectives are in it"
 
 
 def _ask(question: str, answer: str | None, need: str) -> Question:

@@ -17,6 +17,7 @@ from vprof.analysis.steps import TokenHints, join_steps, steps_by_rank
 from vprof.tables.capture import Capture
 from vprof.tables.events import OpKind
 
+_MOST_HANDOVERS = 8  # in a pipeline stage's step; other uses of send/receive have one in each layer
 _RANK_COLUMNS = ["rank", "host", "pid", "device", "gpu", "kernels", "kernel_ns", "busy_ns", "collectives"]
 
 
@@ -41,6 +42,12 @@ class Joined:
         sizes = [member.process.claimed_world for member in self.ranks]
         sizes.append(self.settings.tp and self.settings.tp * (self.settings.pp or 1))
         return max(filter(None, sizes), default=None)
+
+    @functools.cached_property
+    def pipelined(self) -> bool:
+        if self.settings.pp:
+            return self.settings.pp > 1
+        return bool(self.tables) and all(map(_hands_over, self.tables))
 
     @functools.cached_property
     def pairing(self) -> Pairing:
@@ -77,15 +84,16 @@ class Joined:
 
     @functools.cached_property
     def lateness(self) -> dict[str, Lateness | None]:
+        if self.pipelined:  # stages wait for each other by design
+            return dict.fromkeys(PHASES)
         return {name: find_late_rank(self.split_steps[self.split_steps["phase"] == name]) for name in PHASES}
 
     @functools.cached_property
     def phases(self) -> dict[str, Phase | None]:
         activity = [table.host_activity for table in self.tables]
-        pipelined = (self.settings.pp or 1) > 1
         phases: dict[str, Phase | None] = dict.fromkeys(PHASES)
         for name, steps in self.steps.groupby("phase"):
-            phases[name] = describe_phase(name, steps, self.by_rank, activity, self.lateness[name], pipelined)
+            phases[name] = describe_phase(name, steps, self.by_rank, activity, self.lateness[name], self.pipelined)
         return phases
 
     @property
@@ -140,3 +148,9 @@ class Joined:
         ).lower()
         by_name = next((engine for engine in ("vLLM", "SGLang") if engine.lower() in names), None)
         return next((table.engine for table in self.tables if table.engine), by_name)
+
+
+def _hands_over(table: RankTables) -> bool:
+    calls, steps = table.collectives, len(table.steps)
+    count = ((calls["operation"] == "send_recv") & (calls["step"] >= 0)).sum()
+    return bool(0 < steps / 2 < count <= _MOST_HANDOVERS * steps)

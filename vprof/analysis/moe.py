@@ -55,7 +55,7 @@ def analyse_moe_time(joined: Joined) -> MoeTime | None:
     lost_ms = uneven_ms = None
     by_layer = by_layer.assign(lost_ms=np.nan, slowest_rank=pd.NA, slowest_share=np.nan)
     # Pipeline stages hold different layers, and ranks that exchange nothing wait for nobody.
-    together = (joined.settings.pp or 1) == 1 and len(joined.pairing.teams) == 1 and len(joined.tables[0].collectives)
+    together = not joined.pipelined and len(joined.pairing.teams) == 1 and len(joined.tables[0].collectives)
     if len(experts) > 1 and len(side_by_side) and together:
         slowest = side_by_side.idxmax(axis=1).groupby("layer").value_counts(normalize=True).groupby("layer").head(1)
         slowest_rank = pd.Series(slowest.index.get_level_values(1), slowest.index.get_level_values(0))

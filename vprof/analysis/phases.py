@@ -12,6 +12,7 @@ from vprof.analysis.steps import IDLE_ROWS, ROWS
 
 PHASES = ("prefill", "decode", "mixed", "unknown")
 _MOST_ACTIVITIES = 5
+_LEAST_ACTIVITY = 0.02
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,7 +87,7 @@ def describe_phase(
         graph_launches_per_step=known(steady["graphs"].mean()),
         late_rank=late.rank if late else None,
         budget_ms={row: float(ms) for row, ms in budget.dropna().items()},
-        host_activity=_host_activity(name, activity),
+        host_activity=_host_activity(ranks["phase"].mode(), activity),
         by_batch=pd.DataFrame(batch_rows, columns=["requests", "steps", *rates]),
         **rates,
     )
@@ -97,6 +98,10 @@ def known(value: float) -> float | None:
 
 
 def _rates(steady: pd.DataFrame) -> dict[str, float | None]:
+    drafted = steady.loc[steady["speculative"], "counted"]
+    if 2 * drafted.isna().sum() > len(drafted):  # the steps without draft tokens are the least fruitful
+        steady = steady.assign(counted=np.nan, per_request=np.nan)
+
     def per_second(counts: pd.Series, weights: pd.Series | int = 1) -> float | None:
         # A rate from a few of the steps would pass for that of them all.
         counted_ms = (steady["ms"] * weights)[counts.notna()].sum()
@@ -111,10 +116,12 @@ def _rates(steady: pd.DataFrame) -> dict[str, float | None]:
     }
 
 
-def _host_activity(phase: str, tables: Sequence[pd.DataFrame]) -> pd.DataFrame:
+def _host_activity(phases: pd.Series, tables: Sequence[pd.DataFrame]) -> pd.DataFrame:
+    """`phases` are as the ranks named them, who knew nothing of `--batch`."""
     table = pd.concat(tables)
-    totals = table[table["phase"] == phase].groupby("activity")["ns"].sum().sort_values(ascending=False)
-    return (totals / totals.sum()).head(_MOST_ACTIVITIES).rename("share").reset_index()
+    totals = table[table["phase"].isin(phases)].groupby("activity")["ns"].sum().sort_values(ascending=False)
+    shares = totals / totals.sum()
+    return shares[shares >= _LEAST_ACTIVITY].head(_MOST_ACTIVITIES).rename("share").reset_index()
 
 
 def main_phase(phases: dict[str, Phase | None]) -> Phase | None:

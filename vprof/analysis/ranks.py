@@ -11,6 +11,7 @@ from vprof.tables.capture import Capture, Process
 _NODE_RANK = re.compile(r"--node[-_]rank[ =](\d{1,6})")
 _RANK_IN_NAME = re.compile(r"(?:_TP|Worker-)(\d{1,6})(?:_EP\d+)?$")
 _CLOCKS_MAY_DIFFER_NS = 30e9
+_HELPER_SHARE = 0.05  # of a worker's kernels
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,7 @@ def number_ranks(captures: Sequence[Capture], labels: Sequence[str]) -> list[Mem
     host_only = is_host_only(captures)
     everyone = [(index, process) for index, capture in enumerate(captures) for process in capture.processes]
     workers = [pair for pair in everyone if (pair[1].has_plugin_steps if host_only else pair[1].launched_ops)]
+    workers = [pair for pair in workers if not any(_is_helper(captures, pair, other) for other in workers)]
     workers.sort(key=lambda pair: _place(captures[pair[0]], pair[1]))
     _refuse_different_runs(captures, labels, workers)
     numbers = [_claim(process) for _, process in workers]
@@ -46,6 +48,13 @@ def number_ranks(captures: Sequence[Capture], labels: Sequence[str]) -> list[Mem
     seen = {(index, process.pid) for index, process in workers}
     others = {(index, process.pid): process for index, process in everyone if (index, process.pid) not in seen}
     return ranks + [Member(None, index, process, shifts[index]) for (index, _), process in others.items()]
+
+
+def _is_helper(captures: Sequence[Capture], one: tuple[int, Process], other: tuple[int, Process]) -> bool:
+    """A few kernels beside a worker's: another process's on its GPU, or its own on another GPU."""
+    (index, process), (other_index, worker) = one, other
+    beside = process.pid == worker.pid or (process.device == worker.device and _claim(process) is None)
+    return index == other_index and beside and process.launched_ops < _HELPER_SHARE * worker.launched_ops
 
 
 def _claim(process: Process) -> int | None:

@@ -18,7 +18,8 @@ REASONS = {
     "transfer": ("comm_transfer",),
     "waiting": ("comm_wait",),
     "communication, not split": ("comm",),
-    "kernels that did not shrink": COMPUTE_ROWS,
+    "kernels that did not shrink": tuple(row for row in COMPUTE_ROWS if row != "graph"),
+    "untraced graphs": ("graph",),
     "idle time": IDLE_ROWS,
 }
 _FEWEST_SIZES_TO_ESTIMATE = 3
@@ -56,7 +57,7 @@ def analyse_scaling(runs: Sequence[Comparable], tp_sizes: Sequence[int] | None) 
         ratio = tp / sizes[0]
         speedup = (pace.tokens_per_s or 0) / (base.tokens_per_s or 1) if by_tokens else base.step_ms / pace.step_ms
         lost = {row: ms - base.budget_ms[row] / ratio for row, ms in pace.budget_ms.items() if base.budget_ms}
-        falls_short = pace is not base and sum(lost.values()) > (pace.error_ms or 0)
+        falls_short = speedup < ratio and sum(lost.values()) > (pace.error_ms or 0)
         errors = [np.nan if item.error_ms is None else item.error_ms / item.step_ms for item in (base, pace)]
         rows.append(
             {

@@ -8,7 +8,7 @@ import pandas as pd
 
 from vprof.analysis.comm.matching import UNSPLIT, Matching
 from vprof.analysis.comm.pairing import Pairing
-from vprof.analysis.rank.steps import PADDED_GRIDS
+from vprof.analysis.rank.steps import MOST_DRAFT_TOKENS, PADDED_GRIDS, padded_tokens
 from vprof.analysis.rank.tables import RankTables
 from vprof.analysis.thresholds import STALL_EXCESS_MS, STALL_TIMES_USUAL
 from vprof.catalog.markers import PLUGIN
@@ -89,10 +89,14 @@ def _split_comm(table: RankTables, transfer_ns: Array) -> dict[str, Array]:
 
 def join_steps(by_rank: pd.DataFrame, spoiled: set[int], hints: TokenHints) -> pd.DataFrame:
     """One row for each step, indexed by its number: times are means over the ranks."""
-    by_rank = by_rank.assign(phase=by_rank["phase"].mask(by_rank["phase"] == "unknown"))
+    # An idle data-parallel rank runs dummy steps, which say nothing of what its peers serve.
+    serving = by_rank[["requests", "tokens"]].mask(by_rank["requests"] == 0, axis=0)
+    by_rank = by_rank.assign(phase=by_rank["phase"].mask(by_rank["phase"] == "unknown"), **serving)
     grouped = by_rank.groupby("step")
     steps = grouped[["phase", "requests", "tokens", "tokens_source", "number"]].first()
     steps["phase"] = steps["phase"].astype(object).where(steps["phase"].notna(), "unknown")
+    if hints.batch is not None:
+        steps = _decoding_at(steps, hints.batch, hints.speculative or hints.acceptance is not None)
     steps = steps.join(grouped[["ms", "kernels", "graphs", *ROWS]].mean())
     steps = steps.join(grouped[["speculative", "is_last"]].any()).assign(start_ns=grouped["start_ns"].min())
     paused_most = by_rank.sort_values("pause_ns").drop_duplicates("step", keep="last").set_index("step")
@@ -103,6 +107,15 @@ def join_steps(by_rank: pd.DataFrame, spoiled: set[int], hints: TokenHints) -> p
     whole = steady & (grouped.size() == grouped["team_size"].first()) & ~steps.index.isin(spoiled)
     enough = 2 * whole.groupby(steps["phase"]).transform("sum") >= steady.groupby(steps["phase"]).transform("sum")
     return _with_output(steps.assign(steady=whole.where(enough, steady)), hints)
+
+
+def _decoding_at(steps: pd.DataFrame, batch: int, speculative: bool) -> pd.DataFrame:
+    """With the batch known, a step whose tokens fit it holds no prompt."""
+    most = padded_tokens(pd.Series([batch * (MOST_DRAFT_TOKENS if speculative else 1)]))[0]
+    fits = (steps["phase"] == "unknown") & steps["requests"].isna() & (steps["tokens"] <= most)
+    return steps.assign(
+        phase=steps["phase"].mask(fits, "decode"), requests=steps["requests"].mask(fits, steps["tokens"])
+    )
 
 
 def _stalls(steps: pd.DataFrame, timed: pd.Series, paused_most: pd.DataFrame) -> pd.Series:
@@ -118,8 +131,9 @@ def _stalls(steps: pd.DataFrame, timed: pd.Series, paused_most: pd.DataFrame) ->
     )
     cause = paused_most["pause_cause"]
     idle_server = (cause == "between steps") & (phase.shift(-1) != "decode")
-    # Waiting for the next prompt is no part of decoding, however short the wait.
-    stalled |= idle_server & (phase == "decode") & (pause_ms > steps["ms"] / 2)
+    # Waiting for the next prompt is no part of a step. A pause after most steps of unknown phase may be a slow host.
+    rare = idle_server.groupby(phase).transform("mean") < 0.5
+    stalled |= idle_server & (phase.isin(["decode", "prefill"]) | ((phase == "unknown") & rare))
     return (
         cause.mask(cause.isin(["", "between steps"]), "unknown")
         .mask(idle_server, "no requests")
@@ -131,22 +145,29 @@ def _stalls(steps: pd.DataFrame, timed: pd.Series, paused_most: pd.DataFrame) ->
 def _with_output(steps: pd.DataFrame, hints: TokenHints) -> pd.DataFrame:
     """Adds `per_request`, `output` and, for rates, `counted`: output tokens in decode, else those scheduled."""
     decode = steps["phase"] == "decode"
-    generating = decode if decode.any() or hints.batch is None else steps["phase"] == "unknown"
+    generating = (
+        decode if decode.any() or hints.batch is None else (steps["phase"] == "unknown") & steps["tokens"].isna()
+    )
     source = steps["tokens_source"].astype(object)
     exact = source.notna() & ~source.astype(str).str.startswith("kernel grids")
-    speculative = generating & (
-        steps["speculative"] | (hints.speculative & ~(exact & (steps["tokens"] == steps["requests"])))
-    )
+    # Where the trace shows which steps had draft tokens, the others had none: n-gram lookup often finds nothing.
+    seen = steps["speculative"].any()
+    unseen = hints.speculative & ~(exact & (steps["tokens"] == steps["requests"]))
+    speculative = generating & (steps["speculative"] if seen else unseen)
     requests = steps["requests"].mask(speculative & (source == PADDED_GRIDS))
     if hints.batch is not None:
-        guessed = generating & (requests.isna() | (source == PADDED_GRIDS))
+        # A grid bounds the batch from above. Only the user may say that it is padded more than vLLM would pad it.
+        most = np.inf if hints.batch_source == "--batch" else padded_tokens(pd.Series([hints.batch]))[0]
+        guessed = generating & (requests.isna() | ((source == PADDED_GRIDS) & requests.between(hints.batch, most)))
         requests, source = requests.mask(guessed, hints.batch), source.mask(guessed, hints.batch_source)
     per_request = pd.Series(np.where(speculative, hints.logged_acceptance or np.nan, 1.0), steps.index)
     accepted = steps["number"].map(dict(hints.outputs or {})).astype(float)
     per_request = (accepted / requests).fillna(per_request)
     basis = pd.Series(np.where(speculative & accepted.isna(), " and the log's acceptance length", ""), steps.index)
     if hints.acceptance is not None:
-        per_request[:], basis[:] = hints.acceptance, " and --acceptance"
+        told = speculative | (not seen)
+        per_request[told], basis[told] = hints.acceptance, " and --acceptance"
+    per_request = per_request.clip(upper=(steps["tokens"] / requests).where(exact & steps["speculative"]))
     output = (requests * per_request).where(generating)
     source = source.mask(accepted.notna(), PLUGIN.source)
     source = source.mask(generating & source.notna(), source.fillna("") + basis.astype(object))

@@ -1,5 +1,6 @@
 """The whole answer for a run."""
 
+import math
 from dataclasses import dataclass, field
 
 import pandas as pd
@@ -19,6 +20,7 @@ from vprof.analysis.steps import ROWS
 from vprof.tables.bench import Bench, LinkTest
 
 SCHEMA = 1
+_LONG_PRELUDE_S = 1
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,18 +84,23 @@ def budget_frame(phases: dict[str, Phase | None]) -> pd.DataFrame:
     return pd.DataFrame(rows, columns=["phase", "row", "ms", "share"]).astype({"ms": float, "share": float})
 
 
-def trace_notes(joined: Joined) -> list[str]:
+def trace_notes(joined: Joined, windowed: bool) -> list[str]:
     settings, notes = joined.settings, []
-    if (settings.pp or 1) > 1:
+    if not windowed and (first_s := joined.steps["start_ns"].min() / 1e9) >= _LONG_PRELUDE_S:
+        notes.append(
+            f"The first {first_s:,.1f} s, such as a server's start, hold no steps and are in no rate. To leave them out"
+            f" of vprof kernels and vprof comm too, pass --window {math.floor(100 * first_s - 1) / 100}:"
+        )
+    if joined.pipelined:
         notes.append(
             "With pipeline parallelism a step is one stage's, and a request waits several for each token: see the log"
-            " for its rate."
+            " for its rate. A stage's wait for another counts as idle time."
         )
-    if len(joined.steps) and (
-        (settings.dp or 1) > 1 or (len(joined.pairing.teams) > 1 and not joined.matching.unsplit_reason)
-    ):
-        notes.append("The ranks do not all serve the same requests: rates are those of one replica, on average.")
-    if len(joined.steps) == 1:
+    apart = len(joined.pairing.teams) > 1 and not joined.matching.unsplit_reason
+    unlike = (joined.by_rank.groupby("step")["requests"].nunique() > 1).mean() > 0.1
+    if len(joined.steps) and ((settings.dp or 1) > 1 or ((apart or unlike) and not joined.pipelined)):
+        notes.append("The ranks do not all serve the same requests: rates are those of one replica, not of them all.")
+    if len(joined.steps) == 1 and joined.steps["is_last"].all():
         notes.append(
             "The capture holds one step, timed to its last GPU operation: the host's time between steps is missing."
         )

@@ -173,7 +173,7 @@ class Answers:
     @cached_property
     def summary(self) -> Summary:
         joined, steps, ceiling = self.joined, self.steps.steps, self.ceiling_or_need
-        notes = trace_notes(joined)
+        notes = trace_notes(joined, bool(self.options.window))
         decoded = joined.phases["decode"] or (self.serving and len(self.serving.by_batch))
         if isinstance(ceiling, str) and (self.model or (decoded and not joined.host_only)):
             notes.append(ceiling if self.model else _ADD_THE_MODEL)

@@ -52,13 +52,13 @@ def ceiling_setup(
 ) -> tuple[Setup, Measured | None]:
     settings, decode = joined.settings, joined.phases["decode"]
     batch, acceptance, measured = options.batch, settings.acceptance_length, None
-    if decode and decode.budget_ms and (settings.pp or 1) == 1:
+    if decode and decode.budget_ms and not joined.pipelined:
         batch = batch or decode.batch
         steps = joined.steps[joined.steps["steady"] & (joined.steps["phase"] == "decode")]
         steps = steps[(steps["requests"] == batch) | steps["requests"].isna()]
         if len(steps):
             step_ms = float(steps["ms"].mean())
-            if decode.speculative and steps["per_request"].notna().any():
+            if decode.speculative and decode.tokens_per_s and steps["per_request"].notna().any():
                 acceptance = float(steps["per_request"].mean())
             measured = Measured(
                 1000 * (acceptance or 1) / step_ms, "the trace", step_ms, steps[list(ROWS)].mean().to_dict()

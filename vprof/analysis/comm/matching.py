@@ -18,6 +18,7 @@ _ENDS_AGREE_NS = 30_000
 _STRAY_END_NS = 1_000_000
 _MOST_DRIFT = 200e-6
 _FEWEST_FOR_DRIFT = 30
+_STEADY_DRIFT_NS = 10e9  # over longer than this, heat and NTP change a clock's rate
 _WALL_CLOCKS_AGREE_NS = 5e9  # asked only where too few steps are there to show that the ranks ran together
 _FEWEST_STEPS = 4
 _SAMPLE = 5_000
@@ -158,13 +159,9 @@ class _Matcher:
         gaps = (self._column(other, "end_ns")[rows[other]] + self._members[other].shift_ns - ends).astype(float)
         if self._members[leader].capture == self._members[other].capture:
             return np.abs(gaps), 0.0
-        if len(gaps) >= _FEWEST_FOR_DRIFT:
-            third = len(gaps) // 3
-            elapsed = max(float(np.median(ends[-third:]) - np.median(ends[:third])), 1.0)
-            drift = np.clip((np.median(gaps[-third:]) - np.median(gaps[:third])) / elapsed, -_MOST_DRIFT, _MOST_DRIFT)
-            gaps -= drift * (ends - np.median(ends))
-        offset_ns = float(np.median(gaps))
-        return np.abs(gaps - offset_ns), offset_ns
+        stretches = int(np.clip(np.ptp(ends) // _STEADY_DRIFT_NS, 1, max(len(gaps) // (4 * _FEWEST_FOR_DRIFT), 1)))
+        left = map(_off_the_line, np.array_split(ends, stretches), np.array_split(gaps, stretches))
+        return np.concatenate(list(left)), float(np.median(gaps))
 
     def _split(self, calls: dict[int, _Calls]) -> None:
         counts = np.array([own.counts for own in calls.values()])
@@ -192,6 +189,15 @@ class _Matcher:
 
     def _column(self, rank: int, name: str) -> Array:
         return self._tables[rank].collectives[name].to_numpy()
+
+
+def _off_the_line(ends: Array, gaps: Array) -> Array:
+    if len(gaps) >= _FEWEST_FOR_DRIFT:
+        third = len(gaps) // 3
+        elapsed = max(float(np.median(ends[-third:]) - np.median(ends[:third])), 1.0)
+        drift = np.clip((np.median(gaps[-third:]) - np.median(gaps[:third])) / elapsed, -_MOST_DRIFT, _MOST_DRIFT)
+        gaps = gaps - drift * (ends - np.median(ends))
+    return np.abs(gaps - np.median(gaps))
 
 
 def clock_shifts(members: Sequence[Member], matching: Matching) -> list[int]:

@@ -1,7 +1,7 @@
 """What communication costs, and how much of that is waiting."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import pandas as pd
@@ -10,8 +10,9 @@ from vprof.analysis.comm.lateness import Lateness, find_late_rank
 from vprof.analysis.comm.matching import UNSPLIT
 from vprof.analysis.comm.sizes import SIZE_SOURCES, by_size, bytes_per_token, message_sizes
 from vprof.analysis.joined import Joined
-from vprof.analysis.result import Result
+from vprof.analysis.result import NOT_IN_JSON, Result
 from vprof.analysis.steps import COMPUTE_ROWS, IDLE_ROWS
+from vprof.analysis.thresholds import GRAPHS_UNTRACED
 from vprof.catalog.kernels import classify
 from vprof.tables.bench import LinkTest
 
@@ -37,6 +38,7 @@ class Comm(Result):
         pd.DataFrame
     )  # operation, backend, bytes, bytes_source, ranks, calls, latency_us, bus_gb_per_s, link_us, times_link
     clocks: pd.DataFrame  # rank, host, correction_ms beyond the wall clock, error_us left
+    untraced: tuple[str, ...] = field(default=(), metadata=NOT_IN_JSON)  # phases whose graphs hide their collectives
 
 
 def no_comm() -> Comm:
@@ -85,7 +87,8 @@ def analyse_comm(joined: Joined, token_bytes: int | None, links: Sequence[LinkTe
         .reset_index()
     )
     operations = sums.groupby(_KINDS)[["calls", "total_ms", "transfer_ms", "wait_ms"]].mean()
-    lateness = find_late_rank(joined.split_steps if len(joined.steps) else _whole_capture(joined, ranks))
+    waiting = joined.split_steps if len(joined.steps) else _whole_capture(joined, ranks)
+    lateness = None if joined.pipelined else find_late_rank(waiting)
     phases, waits = _by_phase(joined)
     assert sizes is not None
     return Comm(
@@ -106,6 +109,9 @@ def analyse_comm(joined: Joined, token_bytes: int | None, links: Sequence[LinkTe
         operations=operations.sort_values("total_ms", ascending=False).reset_index(),
         sizes=sizes,
         clocks=_clocks(joined),
+        untraced=tuple(
+            name for name, phase in joined.phases.items() if phase and phase.share("graph") >= GRAPHS_UNTRACED
+        ),
     )
 
 

@@ -75,7 +75,11 @@ def graphs_not_traced(evidence: Evidence) -> Finding | None:
     health, roles_ms = evidence.health, evidence.kernels.roles_ms
     share = roles_ms.get("graph", 0) / (sum(roles_ms.values()) or 1)
     unseen = health.launches.unrecorded_graphs - health.launches.unrecorded_at_end
-    if share >= thresholds.GRAPHS_UNTRACED:
+    phase = evidence.joined.main_phase
+    # A long start or long prompts can dwarf the steps that the answer is about.
+    if share < thresholds.GRAPHS_UNTRACED <= (in_steps := phase.share("graph") if phase else 0):
+        text = f"{in_steps:.0%} of a step is in CUDA graphs whose kernels were not traced. Step times hold."
+    elif share >= thresholds.GRAPHS_UNTRACED:
         text = (
             f"{share:.0%} of GPU time is in {counted(health.untraced_graphs, 'CUDA graph replay')} whose kernels were"
             " not traced. Step times hold, but not what is inside them."
@@ -145,7 +149,7 @@ def profiler_overhead(evidence: Evidence) -> Finding | None:
     elif evidence.joined.engine == "SGLang":
         fix = 'Record again with "with_stack": false in the body of /start_profile.'
     else:
-        fix = f"Record again with --profiler-config.torch_profiler_with_stack=false, or with:\n{RECORD}"
+        fix = f'Record again with "torch_profiler_with_stack": false in --profiler-config, or with:\n{RECORD}'
     return Finding("profiler-overhead", "capture", text, fix)
 
 
@@ -162,8 +166,23 @@ def no_steps(evidence: Evidence) -> Finding | None:
     return Finding("no-steps", "note", text, fix)
 
 
+def no_timed_steps(evidence: Evidence) -> Finding | None:
+    joined = evidence.joined
+    decode = joined.phases["decode"]
+    if not len(joined.steps) or (joined.main_phase and (not decode or decode.mean_step_ms)):
+        return None
+    text = (
+        f"No {'decode ' * bool(decode)}step could be timed: each is a stall, ends in a wait, or is the capture's last."
+    )
+    return Finding("no-steps", "note", text, f"Record for longer, with requests for 100 tokens or more:\n{RECORD}")
+
+
 def tokens_unknown(evidence: Evidence) -> Finding | None:
     phase = evidence.joined.main_phase
+    if phase and phase.name == "unknown" and phase.tokens_per_s is None and phase.share("attention"):
+        text = "The capture does not show which steps decode and which hold prompts, so the rate is in steps."
+        fix = f"Pass --batch N, the requests that ran at once, or have the steps marked:\n{RECORD}"
+        return Finding("tokens-unknown", "note", text, fix)
     if not phase or phase.name != "decode" or phase.tokens_per_s is not None:
         return None
     if phase.speculative and phase.batch is not None:
@@ -187,6 +206,8 @@ def unrecognised_kernels(evidence: Evidence) -> Finding | None:
     kernels = evidence.kernels.kernels[evidence.kernels.kernels["role"] == "other"]
     if kernels["share"].sum() < thresholds.UNRECOGNISED or "attention" not in evidence.kernels.roles_ms:
         return None
+    if (phase := evidence.joined.main_phase) and phase.share("other") < thresholds.UNRECOGNISED / 2:
+        return None  # they ran outside the steps, as when weights are repacked
     text = (
         f"{kernels['share'].sum():.0%} of GPU time is in kernels that vprof does not know, chiefly"
         f" {listed(kernels['short_name'].head(2))}."
@@ -202,6 +223,7 @@ RULES = (
     ranks_unmatched,
     profiler_overhead,
     no_steps,
+    no_timed_steps,
     tokens_unknown,
     unrecognised_kernels,
 )

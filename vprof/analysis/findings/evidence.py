@@ -22,11 +22,11 @@ class Evidence:
 
     @property
     def idle_is_real(self) -> bool:
-        """Kernels that went unrecorded look like idle time."""
+        """Kernels that went unrecorded look like idle time, and so does a stage's wait for another."""
         launches = self.health.launches
         unrecorded = launches.unrecorded_kernels + launches.unrecorded_graphs - launches.unrecorded_at_end
         work = max(launches.launched, 0 if launches.unrecorded_graphs else self.health.kernels)
-        return unrecorded <= thresholds.KERNELS_LOST * work
+        return unrecorded <= thresholds.KERNELS_LOST * work and not self.joined.pipelined
 
     @property
     def host_bound(self) -> bool:

@@ -221,6 +221,9 @@ def _commonest_size(evidence: Evidence) -> str:
     if not evidence.comm or evidence.comm.sizes.empty:
         return ""
     usual = evidence.comm.sizes.loc[evidence.comm.sizes["calls"].idxmax()]
+    operations = evidence.comm.operations
+    if usual["operation"] != operations.loc[operations["calls"].idxmax(), "operation"]:
+        return ""  # the commonest has no known size
     return f" The commonest, of {byte_size(usual['bytes'])}, takes {figure(usual['latency_us'])} us."
 
 

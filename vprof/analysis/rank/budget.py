@@ -6,14 +6,13 @@ import numpy as np
 import pandas as pd
 
 from vprof import intervals
-from vprof.analysis.rank.timeline import OP_ROLES, Timeline, innermost_event
+from vprof.analysis.rank.timeline import OP_ROLES, PAUSE_NS, Timeline, innermost_event
 from vprof.catalog.anchors import STALL_CALLS
 from vprof.catalog.markers import MARKERS
 from vprof.intervals import Array
 
 BUSY_ROWS = OP_ROLES
 IDLE_ROWS = ("idle_host", "idle_gpu")
-_PAUSE_NS = 20_000_000  # far above any gap between launches
 _HOST_SAMPLES = 4_000
 _LONGEST_NAME = 48
 _IN_THE_MODEL = "Python in the model runner"
@@ -38,7 +37,7 @@ def step_budgets(timeline: Timeline, steps: pd.DataFrame) -> pd.DataFrame:
 
 def _pauses(timeline: Timeline, edges: Array) -> pd.DataFrame:
     gap_start, following = timeline.gaps
-    long = timeline.start[following] - gap_start >= _PAUSE_NS
+    long = timeline.start[following] - gap_start >= PAUSE_NS
     start, end = gap_start[long], timeline.start[following[long]]
     pause_ns = intervals.covered_between(start, end, edges)
     cause = np.full(len(pause_ns), "", object)
@@ -62,7 +61,7 @@ def host_activity(timeline: Timeline, steps: pd.DataFrame) -> pd.DataFrame:
     # Stalls are told on their own.
     usual = (
         (step >= 0)
-        & np.append(steps["pause_ns"].to_numpy() < 5 * _PAUSE_NS, False)[step]
+        & np.append(steps["pause_ns"].to_numpy() < 5 * PAUSE_NS, False)[step]
         & (start < steps["end_ns"].max())
     )
     parts = []

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from vprof.analysis.rank.timeline import NO_CALL, Timeline
-from vprof.catalog.anchors import Sign
+from vprof.analysis.rank.timeline import NO_CALL, PAUSE_NS, Timeline
+from vprof.catalog.anchors import CAPTURE_ENDS, GRAPH_LAUNCH, Sign
 from vprof.intervals import Array
 from vprof.tables.events import OpKind
 
@@ -15,6 +15,8 @@ _SMALL_PASS = 0.25  # a drafter's pass is below this share of the model's
 _WHOLE_PASS = 0.9
 _FEWEST_REPEATS = 3
 _MOST_TRIES = 24
+_MOST_WARM_UP_PASSES = 4  # after the graphs are captured
+_READY_NS = 200_000_000  # the least wait between warming up and the first request
 
 
 @dataclass(frozen=True)
@@ -27,7 +29,10 @@ class _Launches:
     model: Array  # counts of kernels
     attention: Array
     untraced_ns: Array
+    model_ns: Array  # only under speculation
     is_graph: Array
+    prefills: Array
+    verifies: Array
     opens: Array
     opens_once: Array
     closes: Array
@@ -37,20 +42,46 @@ class _Launches:
 
 def find_passes(timeline: Timeline) -> tuple[Array, str]:
     """The launch times at which steps begin, and how they were found."""
-    if not len(timeline):
+    order, captured = np.argsort(timeline.launch, kind="stable"), _last_capture_of_the_start(timeline)
+    if (timeline.call != NO_CALL).any():  # what was launched before the capture began is in no step
+        order = order[timeline.launch[order] >= timeline.events.calls["start_ns"].iloc[captured or 0]]
+    if not len(order):
         return np.empty(0, np.int64), ""
-    launches = _launches(timeline)
+    launches = _launches(timeline, order)
     begins = _forward_passes(launches)
     source = "anchor kernels" if (launches.opens | launches.closes).any() else "graph launches"
     if len(begins) < _FEWEST_REPEATS and len(repeats := _repetitions(launches)):
         begins, source = repeats, "repetition"
+    if len(begins) and (captured is not None or _opens_with_a_profile_run(launches, begins)):
+        begins = _after_warming_up(launches, begins)
     return launches.time[begins], source if len(begins) else ""
 
 
-def _launches(timeline: Timeline) -> _Launches:
-    order = np.argsort(timeline.launch, kind="stable")
-    if (timeline.call != NO_CALL).any():  # what was launched before the capture began is in no step
-        order = order[timeline.launch[order] >= timeline.events.calls["start_ns"].iloc[0]]
+def _last_capture_of_the_start(timeline: Timeline) -> int | None:
+    """A row of the calls. A server captures its graphs before it serves, so before replays outnumber them."""
+    captures = np.flatnonzero(timeline.calls_named(CAPTURE_ENDS))
+    if len(captures):
+        replays = np.searchsorted(np.flatnonzero(timeline.calls_named(GRAPH_LAUNCH)), captures)
+        captures = captures[replays <= np.arange(1, len(captures) + 1)]
+    return int(captures[-1]) if len(captures) else None
+
+
+def _opens_with_a_profile_run(launches: _Launches, begins: Array) -> bool:
+    """vLLM measures its memory with a whole pass that skips attention, as there is no KV cache yet."""
+    before = launches.model[: np.argmax((launches.attention > 0) | launches.is_graph)].sum()
+    return bool(before > _MOST_GEMMS_IN_ATTENTION and 2 * before > np.median(np.add.reduceat(launches.model, begins)))
+
+
+def _after_warming_up(launches: _Launches, begins: Array) -> Array:
+    """A start ends with a few passes on made-up requests, and then waits for real ones."""
+    early = begins[: _MOST_WARM_UP_PASSES + 1]
+    waits = np.flatnonzero(launches.time[early] - launches.time[np.maximum(early - 1, 0)] >= _READY_NS)
+    if len(waits):
+        return begins[waits[-1] :]
+    return begins if len(begins) > _MOST_WARM_UP_PASSES else begins[:0]
+
+
+def _launches(timeline: Timeline, order: Array) -> _Launches:
     time = timeline.launch[order]
     first = np.flatnonzero(np.diff(time, prepend=time[0] - 1))
 
@@ -61,6 +92,7 @@ def _launches(timeline: Timeline) -> _Launches:
         return np.logical_or.reduceat(values[order], first) if values.any() else np.zeros(len(first), bool)
 
     untraced = timeline.kind == OpKind.GRAPH
+    verifies = any_of(timeline.of_type(lambda kind: kind.shows(Sign.VERIFIES)))
     return _Launches(
         time=time[first],
         type_of=timeline.type_of[order[first]],
@@ -68,7 +100,10 @@ def _launches(timeline: Timeline) -> _Launches:
         model=total(timeline.is_model & ~untraced),
         attention=total(timeline.of_type(lambda kind: kind.detail.part == "core")),
         untraced_ns=total((timeline.end - timeline.start) * untraced, np.int64),
+        model_ns=total((timeline.end - timeline.start) * timeline.is_model, np.int64) if verifies.any() else first[:0],
         is_graph=any_of(timeline.in_graph),
+        prefills=any_of(timeline.of_type(lambda kind: kind.shows(Sign.PREFILLS))),
+        verifies=verifies,
         opens=any_of(timeline.of_type(lambda kind: kind.shows(Sign.OPENS))),
         opens_once=any_of(timeline.of_type(lambda kind: kind.shows(Sign.OPENS_ONCE))),
         closes=any_of(timeline.of_type(lambda kind: kind.shows(Sign.CLOSES))),
@@ -98,9 +133,23 @@ def _forward_passes(launches: _Launches) -> Array:
             usual = np.median(model[anchored])
             keep = anchored | ((model >= _WHOLE_PASS * usual) & (model <= usual / _WHOLE_PASS) & (usual > 0))
             pieces, model = pieces[keep], model[keep]
-    if len(pieces) > 1 and pieces[0] == 0 and not launches.opens[0] and model[0] < _WHOLE_PASS * model[1:].min():
+    elif launches.verifies.any() and len(pieces):
+        keep = ~_drafters(launches, pieces, model)
+        pieces, model = pieces[keep], model[keep]
+    whole = model[1:-1] if len(model) > 2 else model[1:]  # the last may be cut short too
+    if len(whole) and pieces[0] == 0 and not launches.opens[0] and model[0] < _WHOLE_PASS * whole.min():
         pieces = pieces[1:]  # the capture began in the middle of it
     return _with_input_preparation(launches, pieces)
+
+
+def _drafters(launches: _Launches, pieces: Array, model: Array) -> Array:
+    """A draft model may have nearly as many layers as the model that checks it, but takes far less time."""
+    verified = np.logical_or.reduceat(launches.verifies, pieces)
+    if not verified.any():
+        return verified
+    model_ns = np.add.reduceat(launches.model_ns, pieces)
+    share = np.where(model < _WHOLE_PASS * np.median(model[verified]), 2 * _SMALL_PASS, _SMALL_PASS)
+    return ~verified & (model_ns < share * np.quantile(model_ns[verified], 0.1))
 
 
 def _graph_cuts(launches: _Launches) -> Array:
@@ -132,7 +181,7 @@ def _typical(sizes: Array) -> float:
 
 
 def _with_input_preparation(launches: _Launches, pieces: Array) -> Array:
-    """Move each beginning back to just after the last work of the step before."""
+    """Move each beginning back to just after the last work of the step before, or the last pause."""
     in_pass = (launches.model > 0) | launches.is_graph
     marks = np.flatnonzero(in_pass | launches.opens)
     first_work = marks[np.searchsorted(marks, pieces)]
@@ -140,7 +189,12 @@ def _with_input_preparation(launches: _Launches, pieces: Array) -> Array:
         anchor = anchors[np.searchsorted(anchors, first_work, side="right") - 1]
         first_work = np.where((anchor <= first_work) & (anchor > np.append(-1, pieces[:-1])), anchor, first_work)
     endings = np.append(-1, np.flatnonzero(in_pass | launches.closes | launches.reads_back))
-    return np.unique(endings[np.searchsorted(endings, first_work) - 1] + 1)
+    begins = endings[np.searchsorted(endings, first_work) - 1] + 1
+    # Tidying up after a request runs small kernels too, long before the next request comes.
+    prefills = np.append(np.flatnonzero(launches.prefills), len(in_pass))
+    latest = np.minimum(first_work, prefills[np.searchsorted(prefills, begins)])
+    resumed = np.append(0, np.flatnonzero(np.diff(launches.time) >= PAUSE_NS) + 1)
+    return np.unique(np.maximum(begins, resumed[np.searchsorted(resumed, latest, side="right") - 1]))
 
 
 def _repetitions(launches: _Launches) -> Array:

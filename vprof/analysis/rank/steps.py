@@ -16,7 +16,7 @@ from vprof.tables.events import Events, OpKind
 NO_STEP = -1
 GRIDS = "kernel grids"
 PADDED_GRIDS = "kernel grids, which are padded: there may be fewer"
-_MOST_DRAFT_TOKENS = 16  # for each request; a step with more holds prompt tokens
+MOST_DRAFT_TOKENS = 16  # for each request; a step with more holds prompt tokens
 _LAYERS_IN_A_PASS = 2
 _SHORTEST_PASS_NS = 200_000
 
@@ -153,16 +153,18 @@ def _sizes(timeline: Timeline, step_of: Array, labels: list[Label], marked: _Mar
         per_step(attention & ~timeline.in_graph) < _LAYERS_IN_A_PASS
     )
     speculative = table["speculative"] | shown(Sign.VERIFIES)
-    one_token_each = (grid_tokens >= requests) & (grid_tokens <= padded_tokens(requests))
+    one_token_each = (grid_tokens >= requests) & (grid_tokens <= padded_tokens(requests)) | (grid_tokens == 1)
     has_prompt = shown(Sign.PREFILLS) | (
-        grid_tokens > padded_tokens(requests * np.where(speculative, _MOST_DRAFT_TOKENS, 1))
+        grid_tokens > padded_tokens(requests * np.where(speculative, MOST_DRAFT_TOKENS, 1))
     )
+    each = (grid_tokens / requests)[speculative & ~has_prompt].dropna()
+    only_drafts = speculative & (grid_tokens <= padded_tokens(requests * (each.median() if len(each) else np.nan)))
     # The runner that has the once-a-step anchor also has a kernel of its own for prompt tokens.
-    decodes = ~shown(Sign.PREFILLS) & (whole_graph | one_token_each | shown(Sign.OPENS_ONCE))
+    decodes = ~shown(Sign.PREFILLS) & (whole_graph | one_token_each | only_drafts | shown(Sign.OPENS_ONCE))
     inferred = np.where(decodes, "decode", np.where(has_prompt & (requests == 1), "prefill", "unknown"))
     phase = table["phase"].fillna(pd.Series(inferred)).astype(object)
     # A marker that counts only requests calls the later chunks of a long prompt cached.
-    chunked = table["tokens"].isna() & (grid_tokens > padded_tokens(requests * _MOST_DRAFT_TOKENS))
+    chunked = table["tokens"].isna() & (grid_tokens > padded_tokens(requests * MOST_DRAFT_TOKENS))
     phase = phase.mask((phase == "decode") & table["phase"].notna() & chunked, "mixed")
 
     decode = phase == "decode"

@@ -18,6 +18,7 @@ from vprof.tables.events import Events, OpKind
 
 OP_ROLES = (*ROLES, "graph")
 NO_CALL = -1
+PAUSE_NS = 20_000_000  # far above any gap between launches
 
 
 @dataclass(frozen=True)
@@ -71,7 +72,8 @@ class Timeline:
         """A mask over the API calls."""
         matches = np.zeros(len(self.events.names), bool)
         matches[self._call_names] = [bool(pattern.match(self.events.names[code])) for code in self._call_names]
-        return matches[self.events.calls["name"].to_numpy()]
+        names = self.events.calls["name"].to_numpy()
+        return matches[names] if matches.any() else np.zeros(len(names), bool)
 
     def _host_waits(self) -> tuple[Array, Array, Array]:
         gap_start, following = self.gaps

@@ -18,6 +18,7 @@ _UNSPLIT = {
     "ends-disagree": "the ranks' collectives do not end together",
     None: "these calls need not end together on all ranks, or their counts differ",
 }
+_UNTRACED = "The collectives inside the graphs were not traced, so their cost, and who is late, are unknown."
 _TRANSFER, _WAIT = Column("transfer_ms", "transfer ms", figure), Column("wait_ms", "waiting ms", figure)
 _RANKS = (
     Column("rank", "rank", "d"),
@@ -56,17 +57,19 @@ _CLOCKS = (
 
 def comm_brief(comm: Comm, phase: str | None) -> list[Block]:
     rows = comm.phases[comm.phases["phase"] == phase]
-    return [Text(_phase_words(rows.iloc[0]) if len(rows) else _capture_words(comm))]
+    return [Text(_phase_words(comm, rows.iloc[0]) if len(rows) else _capture_words(comm))]
 
 
 def comm_view(comm: Comm) -> list[Block]:
     if not comm.matched and not comm.unmatched:
-        return [Text("The capture holds no collectives.", "strong")]
+        return [Text("No collectives were recorded.", "strong")]
     blocks: list[Block] = [Text(_capture_words(comm), "strong")]
     for _, row in comm.phases.iterrows():
         waits = comm.waits[comm.waits["phase"] == row["phase"]]
         title = "Steps of unknown phase" if row["phase"] == "unknown" else f"A {row['phase']} step"
-        blocks += [Heading(title), Text(_phase_words(row)), Table(waits, (_RANKS[0], _TRANSFER, _WAIT))]
+        blocks += [Heading(title), Text(_phase_words(comm, row))]
+        if row["phase"] not in comm.untraced:
+            blocks.append(Table(waits, (_RANKS[0], _TRANSFER, _WAIT)))
     operations = comm.operations.assign(group=comm.operations["group"].replace("", None))
     blocks += [Heading("The whole capture"), Table(comm.ranks, _RANKS), Table(operations, _OPERATIONS)]
     if len(comm.sizes):
@@ -87,7 +90,9 @@ def _late_words(rank: int | None, cause: str | None) -> str:
     )
 
 
-def _phase_words(row: pd.Series) -> str:
+def _phase_words(comm: Comm, row: pd.Series) -> str:
+    if row["phase"] in comm.untraced:
+        return _UNTRACED
     return (
         f"{counted(round(row['collectives']), 'collective')} a step: {milliseconds(row['transfer_ms'])} of transfer,"
         f" and {milliseconds(row['wait_ms'])} of waiting on the mean rank."
@@ -107,6 +112,8 @@ def _capture_words(comm: Comm) -> str:
         f"{counted(comm.matched, 'collective')} matched across the ranks{unmatched}: {milliseconds(comm.transfer_ms)}"
         f" of transfer, and up to {milliseconds(longest['wait_ms'])} of waiting (rank {longest['rank']:.0f})."
     )
+    if comm.untraced:
+        return f"{words} That leaves out those in untraced graphs."
     # Where the phases blame different ranks, no one sentence is true of the whole capture.
     if comm.phases["late_rank"].nunique(dropna=False) > 1:
         return words
