@@ -138,6 +138,20 @@ def test_a_stop_at_nccl_suggests_peer_to_peer():
     assert "NCCL_P2P_DISABLE=1" in fix
 
 
+def test_a_nodes_gpus_share_one_drive():
+    def advice(args):
+        return findings(logs_of(server(weights=40, gib=20, args=args))).get("slow-weights")
+
+    assert advice(", 'tensor_parallel_size': 8") is None  # 8 x 0.54 GB/s
+    on_two = advice(", 'tensor_parallel_size': 8, 'nnodes': 2")
+    assert ("2.15 GB/s for a node's 4 GPUs" in on_two.text, round(on_two.saves_s)) == (True, 11)
+
+
+def test_preemptions_in_a_stats_line_show_a_full_cache():
+    line = stats(40, 9.0, 4).replace("GPU KV", "Preemptions: 3, GPU KV")
+    assert "set running requests aside" in findings(logs_of([*server(), line]))["kv-cache-full"].text
+
+
 def test_the_saving_on_weights_is_what_a_fast_drive_would_give():
     assert findings(logs_of(server(weights=40, gib=30)))["slow-weights"].saves_s == pytest.approx(
         40 - 32.2 / 3, abs=0.1

@@ -51,6 +51,13 @@ FAILURE_ROWS = {
     "memory-in-use": "ValueError: Free memory on device (1/80 GiB) on startup is less than desired",
     "no-room-for-kv-cache": "ValueError: No available memory for the cache blocks.",
     "context-too-long": "ValueError: 9 GiB is needed, which is larger than the available KV cache memory",
+    "context-beyond-model": "ValueError: User-specified max_model_len (9) is greater than the derived max_model_len",
+    "too-few-mamba-blocks": "ValueError: max_num_seqs (9) exceeds available Mamba cache blocks (8).",
+    "triton-assembler": "triton.runtime.errors.PTXASError: PTXAS error: Internal Triton PTX codegen error",
+    "no-compiler": "RuntimeError: Could not find nvcc and default cuda_home='/cuda' doesn't exist",
+    "mismatched-build": "ImportError: /lib/vllm/_C.abi3.so: undefined symbol: _ZN3c10",
+    "remote-code": "ValueError: The repository m contains custom code which must be executed",
+    "bad-flag": "vllm: error: unrecognized arguments: --fast",
     "gpu-out-of-memory": "torch.OutOfMemoryError: CUDA out of memory.",
     "ray-no-gpu": "ValueError: Current node has no GPU available.",
     "ray-too-few-gpus": "ValueError: The number of required GPUs exceeds the total number",
@@ -144,6 +151,24 @@ def test_midnight(day):
 )
 def test_other_text_is_no_log(text):
     assert not parse_log(text.splitlines(), "notes.txt")
+
+
+def test_the_reason_below_a_validation_error_is_the_cause():
+    said = ["pydantic_core._pydantic_core.ValidationError: 1 validation error for ModelConfig"]
+    said += ["  Value error, No such dtype. [type=value_error, input_value=ArgsKwargs((), {})]"]
+    start = only_start([*server()[:2], *(f"({API}) {line}" for line in said)])
+    assert start.cause == "pydantic_core._pydantic_core.ValidationError: No such dtype."
+
+
+@pytest.mark.parametrize("name", ["bad-flag", "hub-access", "port-in-use"])
+def test_a_clients_error_does_not_crash_a_ready_server(name):
+    assert only_start([*server(), FAILURE_ROWS[name]]).outcome == "ready"
+
+
+def test_requests_are_passed_over_but_not_errors_that_quote_one():
+    request = f'({API}) INFO:     127.0.0.1:5 - "GET /health HTTP/1.1" 200 OK'
+    start = only_start([*up_to(server(), "Starting to load"), request, error(12, "OSError: got HTTP/1.1 500, no INFO")])
+    assert start.cause == "OSError: got HTTP/1.1 500, no INFO"
 
 
 def test_a_long_serving_log_keeps_few_lines():

@@ -31,6 +31,17 @@ FAILURES = (
         "--gpu-memory-utilization, or add --kv-cache-dtype fp8.",
     ),
     Failure(
+        "context-beyond-model",
+        r"User-specified max_model_len \S+ is greater than",
+        "Lower --max-model-len to the model's own limit, or leave it out.",
+    ),
+    Failure(
+        "too-few-mamba-blocks",
+        r"exceeds available Mamba cache blocks",
+        "Each request needs a block of recurrent state. Lower --max-num-seqs to the number of blocks, or raise "
+        "--gpu-memory-utilization.",
+    ),
+    Failure(
         "gpu-out-of-memory",
         r"(?:CUDA|HIP)(?: error:)? out of memory",
         "If the weights were loading, the model does not fit: use more GPUs or a quantised model. Later on, leave "
@@ -66,6 +77,24 @@ FAILURES = (
         r"cutlass_gemm_caller|no kernel image is available",
         "This build's kernel does not run on this GPU, as happens with CUTLASS FP8 on a DGX Spark (SM 12.1). Use an "
         "image built for the GPU, or a checkpoint in another format.",
+    ),
+    Failure(
+        "triton-assembler",
+        r"triton/backends/nvidia/bin/ptxas|PTXAS error: ",
+        "Triton's own ptxas failed. If the lines below say that the GPU's name is not defined, as on a DGX Spark, it "
+        "is older than the GPU. Use the CUDA toolkit's:\n  TRITON_PTXAS_PATH=/usr/local/cuda/bin/ptxas",
+    ),
+    Failure(
+        "no-compiler",
+        r"Failed to find C compiler|Could not find nvcc|CalledProcessError: .{0,200}/cuda_utils\.c",
+        "Kernels are compiled on first use, and a compiler or its headers are missing. Install gcc and Python's "
+        "headers for Triton, or the CUDA toolkit for nvcc, or use vLLM's own image.",
+    ),
+    Failure(
+        "mismatched-build",
+        r"ImportError: .{0,300}undefined symbol|ImportError: libcudart\.so",
+        "That library was built for another version of PyTorch or CUDA. Install vLLM in a new environment, with the "
+        "PyTorch that it asks for.",
     ),
     Failure(
         "driver-too-old",
@@ -115,6 +144,16 @@ FAILURES = (
         "unknown-model",
         r"Transformers does not recognize this architecture|Model architectures .{0,200} are not supported",
         "The model is newer than this vLLM or transformers. Upgrade them.",
+    ),
+    Failure(
+        "remote-code",
+        r"contains custom code which must be executed|consider setting .trust_remote_code",
+        "The model brings Python code of its own. If you trust its authors, add:\n  --trust-remote-code",
+    ),
+    Failure(
+        "bad-flag",
+        r"^vllm[\w ]{0,20}: error: ",
+        "Flags change between versions. See which this one has:\n  vllm serve --help=all",
     ),
     Failure(
         "hub-access",
@@ -173,6 +212,7 @@ NATIVE_ERRORS = re.compile(
     r"\*\*\* SIG(?:SEGV|ABRT|BUS|ILL) received|Fatal Python error: |!+ Segfault encountered|Segmentation fault"
     r"|.{0,160}?Watchdog caught collective operation timeout|.{0,60}?error: Detected \d+ oom.kill event"
     r"|.{0,60}?\*\*\* (?:JOB|STEP) \S+ ON \S+ CANCELLED|An attempt has been made to start a new process before"
+    r"|vllm[\w ]{0,20}: error: "
 )
 
 # These only pass on another process's error.
@@ -189,6 +229,10 @@ SIDE_EFFECTS = re.compile(
 )
 # vLLM's benchmark client, which often shares the server's log.
 CLIENT_ERRORS = re.compile(r"Initial test run failed|ClientConnectorError|Connect call failed")
+# A running engine cannot meet these, so after the start they are a client's or another program's.
+ONLY_OF_A_START = frozenset(
+    {"bad-flag", "remote-code", "hub-access", "hub-unreachable", "unknown-model", "context-beyond-model", "port-in-use"}
+)
 
 _COMPILED = [(re.compile(failure.pattern), failure) for failure in FAILURES]
 

@@ -16,7 +16,7 @@ from vprof.readers.cache import Cache
 from vprof.readers.expert_counts import read_expert_counts
 from vprof.readers.export import is_perfetto_export, open_export
 from vprof.readers.kernel_table import read_kernel_table
-from vprof.readers.kinds import Kind, folder_contents, kind_of, not_a_log
+from vprof.readers.kinds import Foreign, Kind, folder_contents, kind_of, not_a_log
 from vprof.readers.log import read_log
 from vprof.readers.model import read_model
 from vprof.readers.nccl_tests import read_nccl_tests
@@ -28,6 +28,7 @@ from vprof.tables.log import Log
 
 STDIN = "-"
 _PIPE_LIMIT_BYTES = 4 << 30
+_STREAMS = {".log", ".out", ".err", ".stdout", ".stderr"}  # one of a job's may well have nothing of vLLM's in it
 
 
 @dataclass
@@ -39,6 +40,7 @@ class Inputs:
     traces: list[Trace] = field(default_factory=list)
     documents: Documents = field(default_factory=Documents)
     exported_logs: list[Log] = field(default_factory=list)  # the output that was inside the exported reports
+    nccl_logs: list[Log] = field(default_factory=list)  # NCCL_DEBUG_FILE's, which add to a log but are none
 
 
 def gather(paths: Sequence[str | Path], options: Options, local: bool = True) -> Inputs:
@@ -48,7 +50,7 @@ def gather(paths: Sequence[str | Path], options: Options, local: bool = True) ->
     scratch = tempfile.TemporaryDirectory(prefix="vprof-", ignore_cleanup_errors=True)
     inputs = Inputs([str(path) for path in paths], Cache(Path(scratch.name) if options.no_cache else None), scratch)
     given = [_source(path, Path(scratch.name)) for path in paths]
-    found = [[(source, kind_of(source))] if not source.path.is_dir() else folder_contents(source) for source in given]
+    found = [_contents(source) for source in given]
     found = [[(_named_in_utf8(source), kind) for source, kind in _without_perfetto(pairs)] for pairs in found]
     everything = [pair for pairs in found for pair in pairs]
     # vLLM writes a table of the same kernels beside each trace.
@@ -58,6 +60,7 @@ def gather(paths: Sequence[str | Path], options: Options, local: bool = True) ->
         for source, kind in everything
         if kind in (Kind.NSYS_SQLITE, Kind.EXPORT)
     }
+    useless = []
     for asked, pairs in zip(given, found, strict=True):
         useful = False
         for source, kind in pairs:
@@ -76,12 +79,21 @@ def gather(paths: Sequence[str | Path], options: Options, local: bool = True) ->
             else:
                 continue
             inputs.files.append(source.path.resolve())
-        if not useful:
-            raise (
-                asked.error("holds no report, trace, log, table or config that vprof knows.")
-                if asked.path.is_dir()
-                else not_a_log(asked)
-            )
+        useless += [] if useful else [asked]
+    for asked in useless:
+        if asked.path.is_dir():
+            raise asked.error("holds no report, trace, log, table or config that vprof knows.")
+        if not inputs.documents.logs or asked.path.suffix not in _STREAMS:
+            kind_of(asked)  # which knows more exact causes
+            raise not_a_log(asked)
+        warn(f"{asked.label} has none of vLLM's lines, and is passed over.")
+    if inputs.documents.logs:
+        inputs.documents.logs += inputs.nccl_logs
+    elif inputs.nccl_logs:
+        alone = f"{inputs.nccl_logs[0].label}: has only NCCL's lines, which are read only beside vLLM's log."
+        if all(kind == Kind.LOG for _, kind in everything):
+            raise VprofError(alone)
+        warn(alone)
     # Last, so that a file outranks its copy in an export.
     for source in {source.path.resolve(): source for source, kind in everything if kind == Kind.EXPORT}.values():
         _add_exported_documents(inputs, source)
@@ -89,6 +101,17 @@ def gather(paths: Sequence[str | Path], options: Options, local: bool = True) ->
         first, *_, last = inputs.documents.models
         raise VprofError(f"{first.label} and {last.label} are different models. Give one.")
     return inputs
+
+
+def _contents(source: Source) -> list[tuple[Source, Kind]]:
+    if source.path.is_dir():
+        return folder_contents(source)
+    try:
+        return [(source, kind_of(source))]
+    except Foreign:
+        if source.path.suffix in _STREAMS and not source.head().strip():
+            return []
+        raise
 
 
 def _named_in_utf8(source: Source) -> Source:
@@ -138,8 +161,12 @@ def _add(inputs: Inputs, source: Source, kind: Kind, options: Options) -> bool:
         case Kind.LOG:
             with working(f"Reading {source.label}"):
                 log = read_log(source)
-            documents.logs += [log] if log else []
-            return bool(log)
+            if log:
+                documents.logs.append(log)
+            elif any(line.kind in ("channel", "communicator") for line in log.lines):
+                inputs.nccl_logs.append(log)
+            else:
+                return False
         case Kind.MODEL:
             documents.models.append(read_model(source))
         case Kind.ROUTES | Kind.EXPERT_COUNTS:

@@ -19,7 +19,14 @@ _LIMITS = {"layer": MOST_LAYERS, "expert": MOST_EXPERTS}
 
 
 def looks_like_expert_counts(head: str) -> bool:
-    return _find_header(head.splitlines()[:20]) is not None
+    lines = head.splitlines()[:40]
+    header = _find_header(lines[:20])
+    if header is None:
+        return False
+    # Code and prose may list the same words, but have no rows of numbers below them.
+    column = header.column([*_AXES["layer"], *_AXES["expert"]]) or 0
+    cells = ["".join(row.cells[column : column + 1]) for row in rows_below(header, lines)]
+    return 2 * sum(bool(_ID.fullmatch(cell)) for cell in cells) >= len(cells)
 
 
 def read_expert_counts(source: Source) -> ExpertCounts:
@@ -36,6 +43,7 @@ def read_expert_counts(source: Source) -> ExpertCounts:
     if len(ids) == len(_AXES):
         counts = _counts(source, rows, [header.column(_COUNTS) or 0])
         frame = pd.DataFrame({**ids, "count": counts})
+        _refuse_if_cut(source, frame)
     else:
         ((down, row_ids),) = ids.items()
         across = _other(down)
@@ -97,6 +105,17 @@ def _counts(source: Source, rows: Sequence[Row], columns: Sequence[int]) -> list
     """A pivot table leaves a pair with no tokens blank."""
     cells = [(row.line, row.cells[column] or "0") for row in rows for column in columns]
     return numbers(source, cells, "the count of tokens", whole=True)
+
+
+def _refuse_if_cut(source: Source, frame: pd.DataFrame) -> None:
+    """Pairs that are left out have no tokens, but not if the rows run through every pair and then stop."""
+    layers, experts = frame["layer"].factorize()[0], frame["expert"].factorize()[0]
+    width = experts.max(initial=0) + 1
+    if layers.any() and len(frame) % width and (layers * width + experts == range(len(frame))).all():
+        raise source.error(
+            f"is cut short: its last layer has {len(frame) % width} of {width} experts. "
+            "Copy it again, or, if the others had no tokens, add their rows with a count of 0."
+        )
 
 
 def _tidy(source: Source, frame: pd.DataFrame) -> pd.DataFrame:

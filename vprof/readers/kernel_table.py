@@ -20,6 +20,7 @@ _CALLS = ("instances", "# of calls")
 _NAMES = ("name", "kernel name", "operation")
 _RANK = re.compile(r"profiler_out_(\d{1,6})\b")
 _LOG_LINE = re.compile(r"INFO \d\d-\d\d \d\d:\d\d:\d\d")
+_PERCENT = re.compile(r"(\d{1,3}(?:[.,]\d{1,20})?) ?%?")
 _TORCH_TOTAL = "self cuda time total:"
 _END = ("**", "processing [", "self cpu time total:", _TORCH_TOTAL)
 # PyTorch lists the GPU side of each annotation like a kernel. A kernel's name has none of these signs.
@@ -53,6 +54,8 @@ def read_kernel_table(source: Source) -> KernelTable:
     if (total_ns := _stated_total_ns(source, lines)) is not None:
         kernels = _without_own_ranges(source, kernels, total_ns)
         unlisted_ns = max(total_ns - int(kernels["total_ns"].sum()), 0)
+    elif (share := header.column(["time (%)", "time(%)", "time"])) is not None and "category" not in header.names:
+        unlisted_ns = _left_out_ns(kernels, [row.cells[share] for row in rows if share < len(row.cells)])
     rank = _RANK.search(source.path.name)
     return KernelTable(source.label, kernels, int(rank[1]) if rank else None, unlisted_ns)
 
@@ -133,6 +136,18 @@ def _stated_total_ns(source: Source, lines: Sequence[str]) -> int | None:
         if total := line.lower().partition(_TORCH_TOTAL)[2].strip(' \t,;"'):
             return _nanoseconds(source, [(number, total)], "")[0]
     return None
+
+
+def _left_out_ns(kernels: pd.DataFrame, shares: Sequence[str]) -> int:
+    """nsys gives each row's percentage of the whole, which shows when only the top of a table was kept."""
+    percents = [float(match[1].replace(",", ".")) for match in map(_PERCENT.fullmatch, shares) if match]
+    # A spreadsheet may have turned the percentages into fractions. Each may be half a point out.
+    if len(percents) < len(kernels) or sum(percents) < 2:
+        return 0
+    listed_ns, largest_ns = int(kernels["total_ns"].sum()), int(kernels["total_ns"].max())
+    if listed_ns >= largest_ns * 100 / (max(percents) + 0.5):
+        return 0
+    return round(largest_ns * 100 / max(percents)) - listed_ns
 
 
 def _without_own_ranges(source: Source, kernels: pd.DataFrame, total_ns: int) -> pd.DataFrame:

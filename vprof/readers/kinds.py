@@ -2,6 +2,7 @@
 
 import enum
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -11,11 +12,11 @@ from vprof.readers.bench import looks_like_bench
 from vprof.readers.expert_counts import looks_like_expert_counts
 from vprof.readers.export import HEADER_TABLE, PARQUET_MAGIC
 from vprof.readers.kernel_table import looks_like_kernel_table
-from vprof.readers.log import LOOKED_FOR
+from vprof.readers.log import LOOKED_FOR, looks_like_log
 from vprof.readers.model import looks_like_model_config
 from vprof.readers.nccl_tests import looks_like_nccl_tests
 from vprof.readers.nsys_sqlite import is_nsys_export
-from vprof.readers.routes import looks_like_routes
+from vprof.readers.routes import has_routes_further_on, looks_like_routes
 from vprof.readers.source import Source
 from vprof.readers.sqlite import SQLITE_MAGIC, open_database
 from vprof.readers.torch_trace import looks_like_torch_trace
@@ -24,8 +25,13 @@ MOST_FILES = 5_000
 _DEEPEST = 3
 # In a folder, prose and code may quote vLLM's errors, or a table, without being an input.
 _PROSE_AND_CODE = {".md", ".rst", ".py", ".sh", ".ipynb", ".html", ".jinja"}
-_DATA = {".json", ".yaml", ".yml", ".toml", ".csv", ".tsv"}
+_DATA = {".json", ".jsonl", ".yaml", ".yml", ".toml", ".csv", ".tsv"}
 _MEANT_AS_TRACES = {".nsys-rep", ".qdrep", ".qdstrm"}
+_SAFETENSORS = re.compile(rb'.{4}\0{4}\{"', re.DOTALL)
+# A run of NULs counts once: a crash, or a rotation, leaves one in a log.
+_NOT_TEXT = re.compile("\0+|[\x01-\x07\x0e-\x1a\ufffd]")
+_BINARY = "is a binary file that vprof does not know: not an nsys report, SQLite or a PyTorch trace."
+_WRAPPED_JSON = re.compile(r"(?:```|//).*\n\s*\{")
 
 
 class Kind(enum.Enum):
@@ -77,27 +83,41 @@ def kind_of(source: Source) -> Kind:
     if kind := _binary_kind(source, head):
         return kind
     text = head.decode("utf-8-sig", errors="replace")
-    if kind := next((kind for kind, looks_like in _TEXT_KINDS if looks_like(text)), None):
+    # A script's output may hold a table or some JSON as well as vLLM's lines, and is still a log.
+    is_log = looks_like_log(text)
+    if not is_log and (kind := next((kind for kind, looks_like in _TEXT_KINDS if looks_like(text)), None)):
         return kind
+    if not is_log and has_routes_further_on(source, text):
+        return Kind.ROUTES
     opening = head.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
     cause = next((cause for magic, cause in _FOREIGN.items() if opening.startswith(magic)), None)
     if not opening:
         cause = "is empty."
     elif head[257:262] == b"ustar":
         cause = "is a tar archive. Unpack it first."
-    elif not cause and head.count(b"\0") > len(head) // 50 + 1:
-        cause = "is a binary file that vprof does not know: not an nsys report, SQLite or a PyTorch trace."
+    elif _SAFETENSORS.match(head):
+        cause = "holds a model's weights. Name its folder, or its config.json."
+    elif not (cause or is_log) and len(_NOT_TEXT.findall(text)) > len(text) // 20 + 1:
+        cause = _BINARY
     if cause:
         raise Foreign(f"{source.label}: {cause}")
     return Kind.LOG
 
 
 def not_a_log(source: Source) -> VprofError:
-    if source.head().lstrip().startswith((b"{", b"[{")):
+    opening = source.head().decode("utf-8-sig", errors="replace").lstrip()
+    if "\0" in opening:
+        return source.error(_BINARY)
+    if _WRAPPED_JSON.match(opening):
+        return source.error("has a code fence or a comment above its JSON. Leave only the JSON.")
+    if opening.startswith(("{", "[{")):
         return source.error(
             "is JSON, but not a PyTorch trace, a model's config, a vllm bench result or a reply with routed_experts."
         )
-    return source.error(f"is not a trace, a table or a log that vprof knows. It looked for {LOOKED_FOR}.")
+    return source.error(
+        f"is not a trace, a table or a log that vprof knows. It looked for {LOOKED_FOR}; and for a table with the "
+        "columns Name, Total Time and Instances, or layer, expert and count."
+    )
 
 
 def _binary_kind(source: Source, head: bytes) -> Kind | None:
@@ -132,10 +152,9 @@ def folder_contents(folder: Source) -> list[tuple[Source, Kind]]:
             if path.suffix in _MEANT_AS_TRACES or ".trace.json" in path.name:
                 raise
             continue
-        prose = path.suffix in _PROSE_AND_CODE or path.stem.upper() in ("README", "LICENSE")
-        if not (kind in (Kind.LOG, Kind.EXPERT_COUNTS, Kind.KERNEL_TABLE) and prose) and not (
-            kind == Kind.LOG and path.suffix in _DATA
-        ):
+        if kind == Kind.LOG and path.name.endswith((*_MEANT_AS_TRACES, ".trace.json", ".trace.json.gz")):
+            raise not_a_log(source)
+        if not _only_quotes(source, kind):
             found.append((source, kind))
     # A model's folder may hold other configs further down, and a stream is the report beside it, unconverted.
     top = min((len(source.path.parts) for source, kind in found if kind == Kind.MODEL), default=0)
@@ -146,6 +165,12 @@ def folder_contents(folder: Source) -> list[tuple[Source, Kind]]:
         if not (kind == Kind.MODEL and len(source.path.parts) > top)
         and not (kind == Kind.STREAM and source.path.with_suffix("") in reports)
     ]
+
+
+def _only_quotes(source: Source, kind: Kind) -> bool:
+    if source.path.suffix in _PROSE_AND_CODE or source.path.stem.upper() in ("README", "LICENSE"):
+        return kind in (Kind.LOG, Kind.EXPERT_COUNTS, Kind.KERNEL_TABLE)
+    return kind == Kind.LOG and source.path.suffix in _DATA and not source.head().startswith(b'{"log":')
 
 
 def _files(folder: Source) -> Iterator[Path]:

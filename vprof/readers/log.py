@@ -15,7 +15,7 @@ import pandas as pd
 from vprof.catalog.failures import CLIENT_ERRORS, NATIVE_ERRORS, SIDE_EFFECTS, WRAPPERS, known_failure
 from vprof.catalog.log_lines import FUNCTIONS, NOT_ONLY_VLLM, NUMBER, VLLM_PROCESSES
 from vprof.errors import VprofError
-from vprof.readers.log_line import NO_VALUES, Clock, Parts, is_wording, recognise, take_apart
+from vprof.readers.log_line import NO_VALUES, VLLM_STAMP, Clock, Parts, is_wording, recognise, take_apart
 from vprof.readers.source import Source
 from vprof.redact import redact
 from vprof.tables.log import STATS, Line, Log
@@ -39,11 +39,13 @@ _OPENERS = frozenset({"banner", "args", "engine", "headless"})
 _SERVING = frozenset({"ready", "stats", "generating"})
 _BARS = frozenset({"weights_bar", "graphs_bar", "deep_gemm_bar", "generating"})
 _ONCE = frozenset({"channel", "communicator", "no_rdma", "untuned", "gpu", "moe", "no_symmetric_memory", "marlin"})
+_SAID_BELOW = ("Value error, ", "Assertion failed, ")  # pydantic, which checks vLLM's settings, gives its reason so
 _VLLM_PROCESS = re.compile(VLLM_PROCESSES)
 _FRAME = re.compile(r'File "(?P<path>[^"]{1,500})", line \d+,? in (?P<function>\w+)?')
 _REMOTE_CALL = re.compile(r"""(?:collective_rpc\(|_run_workers\(|executing method )["'](\w+)|RPC call to (\w+)""")
 _EXCEPTION = re.compile(
-    r"(?:\w{1,60}\.){0,8}(?:(?:[A-Z]\w{0,60})?(?:Error|Exception)|KeyboardInterrupt|BackendCompilerFailed|Unsupported)"
+    r"(?:\w{1,60}\.){0,8}(?:(?:[A-Z]\w{0,60})?(?:Error|Exception)"
+    r"|KeyboardInterrupt|BackendCompilerFailed|Unsupported|OutOfResources|(?:Read|Connect)Timeout)"
     r"(?:\(\w{1,60}\))?(?::|$)"
 )
 _STATS = re.compile(
@@ -52,6 +54,12 @@ _STATS = re.compile(
     rf"(?:.{{0,80}}?(?:Waiting|Pending): (\d{{1,9}}) reqs)?(?:.{{0,160}}?KV cache usage: ({NUMBER})%)?"
 )
 _SPECULATION = re.compile(rf"Mean acceptance length: ({NUMBER}),(?:.{{0,200}}?Drafted: (\d{{1,12}}) tokens)?")
+
+
+def looks_like_log(head: str) -> bool:
+    """Whether a line has vLLM's stamp, other than inside a JSON string or a quoted cell."""
+    stamps = map(VLLM_STAMP.search, head.splitlines())
+    return any(stamp and '"' not in stamp.string[: stamp.start()] for stamp in stamps)
 
 
 def read_log(source: Source) -> Log:
@@ -80,7 +88,8 @@ def _numbered(pieces: Iterable[str], source: Source) -> Iterator[tuple[int, str]
 def _read(lines: Iterable[tuple[int, str]], label: str) -> Log:
     reader = _Reader(label)
     for number, text in lines:
-        if len(text) > 2:
+        # Most of a busy server's log is uvicorn's line for each request.
+        if len(text) > 2 and not (" HTTP/1.1" in text and "INFO" in text and ".py:" not in text):
             reader.add(number, take_apart(text))
     return reader.finish()
 
@@ -90,7 +99,7 @@ def _understood(message: str) -> tuple[str, str, Mapping[str, str]]:
     """Kind, text and values. The cache also lets repeated lines share their memory."""
     text = redact(message[:_LONGEST_SETTINGS])
     kind, values = recognise(text)
-    return kind, text if kind in _OPENERS else text[:_LONGEST_TEXT], values
+    return kind, text if kind in _OPENERS or len(text) <= _LONGEST_TEXT else text[: _LONGEST_TEXT - 3] + "...", values
 
 
 class _Reader:
@@ -121,6 +130,8 @@ class _Reader:
             else:
                 self._keep_unread(line)
                 self.serving = True
+            if ", Preemptions: " in message:
+                self._keep_rare(line._replace(kind="preempted", text="Preemptions"))
         elif self._add_traceback(number, parts):
             pass
         elif is_wording(message):
@@ -168,6 +179,9 @@ class _Reader:
             self._add_frame(number, parts, call[1] or call[2])
         if message.startswith("@") and message.endswith("GraphLaunch"):
             self._keep_rare(self._line(number, parts, "in_graph_launch", message.rpartition(" ")[2][:40]))
+        if message.startswith(_SAID_BELOW) and self.kept and "validation error" in (above := self.kept[-1]).text:
+            text = f"{above.text.partition(': ')[0]}: {message.partition(', ')[2].partition(' [type=')[0]}"
+            self.kept[-1] = above._replace(text=_understood(text)[1])
         if not (_EXCEPTION.match(message) or NATIVE_ERRORS.match(message)):
             return False
         text = _understood(message)[1]

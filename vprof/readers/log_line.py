@@ -14,7 +14,7 @@ _COLOUR = re.compile(r"(?:\x1b|\^\[|\x23033|\\u001b|\\x1b|\ufffd)\[[0-9;]{0,20}[
 _COLOUR_CODE = re.compile(r"\[[0-9;]{1,8}m")  # quick to look for, and left behind where a paste loses the escape
 _TYPOGRAPHY = str.maketrans("\u2018\u2019\u201c\u201d\xa0", "''\"\" ", "\0\ufeff")
 _TIME = r"(?:0[1-9]|1[0-2])-[0-3]\d \d\d:\d\d:\d\d"
-_VLLM_STAMP = re.compile(
+VLLM_STAMP = re.compile(
     rf"(DEBUG|INFO|WARNING|ERROR|CRITICAL) (?:\d{{4}}-)?({_TIME})(?:[.,]\d+)? \[?[\w./-]{{1,200}}:\d+\] ?"
 )
 _OTHER_STAMP = re.compile(rf"-({_TIME})")
@@ -64,7 +64,7 @@ def take_apart(text: str) -> Parts:
         text = text[collector.end() :]
 
     # Another process's unfinished line, such as a progress bar, may stand before the prefixes.
-    if stamp := _VLLM_STAMP.search(text):
+    if stamp := VLLM_STAMP.search(text):
         before = text[max(stamp.start() - _LONGEST_PREFIX, 0) : stamp.start()]
         return Parts(service, *_writer(before), stamp[1], stamp[2], _untagged(text[stamp.end() :]))
     if (stamp := _OTHER_STAMP.search(text, 0, _LONGEST_PREFIX)) and (

@@ -16,6 +16,7 @@ from vprof.readers.source import Source
 from vprof.tables.experts import EXPERT_COUNTS, MOST_EXPERTS, MOST_LAYERS, ExpertCounts
 
 _LIMIT_BYTES = 512 << 20
+_PIECE_BYTES = 1 << 20
 _MOST_CHOICES = 64
 _TOKENS_AT_ONCE = 4096
 _MAGIC = b"\x93NUMPY"
@@ -29,6 +30,18 @@ def looks_like_routes(head: str) -> bool:
     if head[1:6] == "NUMPY":
         return bool(_ROUTES_HEADER.search(head[:256]))
     return head.lstrip().startswith(("{", "[")) and bool(_ROUTES_KEY.search(head))
+
+
+def has_routes_further_on(source: Source, head: str) -> bool:
+    """A reply's text, tokens and log-probabilities come before its routes, and may be long."""
+    if not (head.lstrip().startswith(("{", "[")) and '"choices"' in head):
+        return False
+    with source.open_text() as file:
+        text = ""
+        for _ in range(_LIMIT_BYTES // _PIECE_BYTES):
+            if _ROUTES_KEY.search(text := text[-100:] + file.read(_PIECE_BYTES)):
+                return True
+    return False
 
 
 def read_routes(source: Source) -> ExpertCounts:

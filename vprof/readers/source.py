@@ -76,4 +76,9 @@ class Source:
         return data.getvalue()
 
     def read_text(self, limit: int, what: str) -> str:
-        return self.read_bytes(limit, what).decode("utf-8-sig", errors="replace")
+        """For a file whose every part counts."""
+        data = self.read_bytes(limit, what)
+        if (hole := data.find(bytes(8))) >= 0:
+            line = data.count(b"\n", 0, hole) + 1
+            raise self.error(f"is damaged: line {line:,} has NUL bytes in place of its text. Copy it again.")
+        return data.decode("utf-8-sig", errors="replace")

@@ -57,7 +57,8 @@ def failures(starts: Sequence[Logged]) -> Iterator[Finding]:
 def _cause(start: Start, attempt: Attempt) -> tuple[str, str]:
     assert start.cause and start.cause_line
     where = f", in {listed(start.cause_in)}" if 0 < len(start.cause_in) <= MOST_COMMANDS else ""
-    text = f"The cause is at {place(start.cause_line)}{where}: {shortened(start.cause, 300).rstrip('.')}."
+    text = f"The cause is at {place(start.cause_line)}{where}: {shortened(start.cause, 300)}"
+    text += "" if text.endswith((".", "!", "?")) else "."
     failure = known_failure(start.cause)
     if failure is None:
         return text, "vprof knows no remedy for this error. Read the traceback there, and search vLLM's issues for it."
@@ -142,7 +143,8 @@ def _corrected(command: str) -> str:
 def unfinished(start: Start, attempt: Attempt) -> Iterator[Finding]:
     if start.outcome != "unfinished" or start.stopped_in is None:
         return
-    text = f"The log ends with no error before the server is ready. It gets as far as {PHASE_WORDS[start.stopped_in]}"
+    text = "The log ends" if start.number == 1 else f"The log ends in start {start.number},"
+    text += f" with no error before the server is ready. It gets as far as {PHASE_WORDS[start.stopped_in]}"
     text += f"; {PHASE_WORDS[start.next_phase]} should come next." if start.next_phase else "."
     text += " That does not show a hang: the start may still be going, or the log may be cut."
     if attempt.all("headless") and not attempt.all("ready", "engine"):

@@ -113,7 +113,7 @@ def _jit_stalls(serving: Serving) -> Iterator[Finding]:
     seconds = sum(stall.seconds or 0 for stall in stalls)
     yield Finding(
         "jit-stall",
-        "slow",
+        "slow" if seconds else "note",
         f"Requests waited{f' at least {duration(seconds)}' if seconds else ''} while vLLM compiled "
         f"{counted(len(stalls), 'kernel')} during serving: {listed(names)}. The first is at "
         f"{place(stalls[0].line)}. This happens once for each new shape, and does not lower the steady rate.",

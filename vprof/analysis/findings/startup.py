@@ -17,7 +17,10 @@ from vprof.tables.log import Log
 _NETWORK_FILESYSTEMS = ("NFS", "LUSTRE", "9P", "FUSE", "CIFS", "SMB", "CEPH", "GPFS", "BEEGFS")
 _FAST_LOADERS = ("'fastsafetensors'", "'runai_streamer'", "'safetensors_load_strategy': 'eager'")
 _KEEP_JIT_CACHES = "Keep ~/.cache, ~/.triton and ~/.tilelang between starts (in Docker, as volumes)."
-_PRECOMPILED = "FlashInfer's kernels come precompiled in the package flashinfer-jit-cache."
+_PRECOMPILED = (
+    "For FlashInfer's precompiled kernels run `vllm download-kernels`, or, if your vLLM lacks that, install "
+    "flashinfer-jit-cache as FlashInfer's manual says."
+)
 _SLOW_IMPORTS = "Keep the Python environment or container image on a local disk: every worker imports it anew."
 _SILENT_COMPILE = ("a kernel compile that is not logged", f"{_KEEP_JIT_CACHES} {_PRECOMPILED}")
 _SILENT_WORK = {
@@ -40,7 +43,7 @@ def startup_findings(startup: Startup, logs: Sequence[Log], settings: Settings) 
         found += failed_start.unfinished(*logged[-1])
     if start := startup.main:
         attempt = next((attempt for other, attempt in logged if other is start), Attempt([]))
-        found += [*_download(start), *_weights(start, attempt), *_compile(start)]
+        found += [*_download(start), *_weights(start, attempt, settings), *_compile(start)]
         # Someone who cannot start at all needs only what shortens the next try.
         if start.outcome != "failed":
             found += [*_jit(start, attempt), *_warm_up(start, attempt), *_graphs(start, settings)]
@@ -69,13 +72,18 @@ def _download(start: Start) -> Iterator[Finding]:
         )
 
 
-def _weights(start: Start, attempt: Attempt) -> Iterator[Finding]:
-    seconds, rate, read_s = _large(start, "weights"), start.weights_gb_per_s, start.logged_s["weights"]
+def _weights(start: Start, attempt: Attempt, settings: Settings) -> Iterator[Finding]:
+    seconds, per_gpu, read_s = _large(start, "weights"), start.weights_gb_per_s, start.logged_s["weights"]
+    # A node's ranks read their shares from one drive at the same time.
+    nodes = settings.nodes or (None if attempt.all("multi_node") else 1)
+    readers = max((settings.tp or 1) * (settings.pp or 1) // nodes, 1) if nodes else 1
+    rate = per_gpu and per_gpu * readers
     if not seconds or (rate and rate >= thresholds.FAST_DISK_GB_PER_S):
         return
     text = f"Loading weights {_took(start, seconds)}."
     if rate and read_s:
-        text += f" Reading them took {duration(read_s)}, at {figure(rate)} GB/s per GPU"
+        text += f" Reading them took {duration(read_s)}, at {figure(rate)} GB/s "
+        text += f"for a node's {readers} GPUs together" if readers > 1 else "per GPU"
         text += f"; a local NVMe drive gives about {thresholds.FAST_DISK_GB_PER_S}."
         seconds = min(seconds, read_s * (1 - rate / thresholds.FAST_DISK_GB_PER_S))
     if slowest := next((p for p in start.processes if p.rank is not None and p.rank == start.slowest_rank), None):

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from vprof.analysis.startup.attempts import Attempt, is_frontend
-from vprof.catalog.failures import SIDE_EFFECTS, WRAPPERS, known_failure
+from vprof.catalog.failures import ONLY_OF_A_START, SIDE_EFFECTS, WRAPPERS, known_failure
 from vprof.catalog.log_lines import FUNCTIONS, MILESTONES, PHASES, Milestone, order
 from vprof.tables.log import Line
 
@@ -84,6 +84,8 @@ def _trouble_while_serving(attempt: Attempt, ready: Line | None) -> list[Line]:
         failure = known_failure(line.text) if line.kind == "error" else None
         if line.kind == "shutdown" or (failure and failure.id == "interrupted"):
             break
+        if failure and failure.id in ONLY_OF_A_START:
+            continue
         in_engine = line.kind == "error" and not is_frontend(line) and index > last_stats
         if (
             line.kind == "died"
