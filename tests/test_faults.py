@@ -14,6 +14,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.cli import vprof as command
+from tests.support.cli import vprof_process
 from tests.support.dask_cluster import DaskCluster
 from vprof import VprofError, progress
 from vprof.pipeline import workers
@@ -86,3 +87,10 @@ def test_bars_fit_a_narrow_terminal(samples, monkeypatch):
     monkeypatch.setenv("COLUMNS", "50")
     bars = [line for line in command("summarize", samples / "simulated-tp1.sqlite").out.splitlines() if "#" in line]
     assert 0 < max(map(len, bars)) <= 50
+
+
+def test_a_report_needs_no_home_folder(samples, tmp_path):
+    (home := tmp_path / "a-file").touch()
+    folders = dict.fromkeys(("HOME", "XDG_CONFIG_HOME", "XDG_CACHE_HOME"), str(home))
+    outcome = vprof_process("report", samples / "simulated-tp1.sqlite", "-o", tmp_path / "page.html", env=folders)
+    assert (outcome.status, "matplotlib" in outcome.err) == (0, False)

@@ -3,6 +3,7 @@
 import atexit
 import functools
 import gc
+import logging
 import os
 import signal
 import sys
@@ -87,6 +88,7 @@ def main() -> None:
     # Stopped like this, vprof still ends its nsys and removes what is half written.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    logging.getLogger("matplotlib").setLevel(logging.ERROR)  # it talks of its font cache, and of a read-only home
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     atexit.register(gc.freeze)
     try:

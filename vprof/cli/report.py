@@ -1,6 +1,5 @@
 """`vprof report`, and the pages of `scaling` and `diff`."""
 
-import logging
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -35,7 +34,6 @@ def report(
 def write_page(output: Path, runs: Iterable["Answers"], page: Callable[[], str]) -> None:
     from vprof.render.output import whole_output
 
-    logging.getLogger("matplotlib").setLevel(logging.ERROR)  # it talks of its font cache, and of a read-only home
     with (
         whole_output(output, [file for run in runs for file in run.inputs.files]) as draft,
         working(f"Writing {output}"),
