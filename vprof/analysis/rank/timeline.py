@@ -65,7 +65,7 @@ class Timeline:
         return len(self.start)
 
     def of_type(self, value: Callable[[OpType], Any], dtype: type = bool) -> Array:
-        values = np.array([value(kind) for kind in self.types], dtype)
+        values: Array = np.array([value(kind) for kind in self.types], dtype)
         return values.take(self.type_of) if values.any() else np.zeros(len(self), dtype)
 
     def calls_named(self, pattern: re.Pattern[str]) -> Array:
