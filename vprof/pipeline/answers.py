@@ -164,11 +164,13 @@ class Answers:
             time = self.moe.time
             share = time.parts_ms["experts"] / phase.mean_step_ms if time and phase and phase.mean_step_ms else None
             others += expert_findings(self.moe.experts, share)
-        if isinstance(self.ceiling_or_need, Ceiling):
-            others += ceiling_findings(self.ceiling_or_need)
+        about_the_rate = phase is not None
+        if isinstance(ceiling := self.ceiling_or_need, Ceiling):
+            others += ceiling_findings(ceiling)
+            about_the_rate |= bool(self.model and ceiling.measured_tokens_per_s_per_request)
         # What a trace shows, it shows with a figure, where a log only hints at it.
         told = {finding.id for finding in traced}
-        return ranked([*traced, *(finding for finding in others if finding.id not in told)], phase is not None)
+        return ranked([*traced, *(finding for finding in others if finding.id not in told)], about_the_rate)
 
     @cached_property
     def summary(self) -> Summary:

@@ -7,7 +7,7 @@ from typing import Literal
 # failure: the program died. capture: the evidence is faulty. slow: serving. startup: the start. note: no fault.
 Kind = Literal["failure", "capture", "slow", "startup", "note"]
 _ORDER: tuple[Kind, ...] = ("failure", "capture", "slow", "startup", "note")
-_ORDER_WITH_STEPS: tuple[Kind, ...] = ("failure", "capture", "slow", "note", "startup")
+_ORDER_FOR_THE_RATE: tuple[Kind, ...] = ("failure", "capture", "slow", "note", "startup")
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class Finding:
     saves_s: float | None = None  # the most that the start could shorten
 
 
-def ranked(findings: Iterable[Finding], steps_captured: bool = False) -> list[Finding]:
-    """Someone who captured steps is asking about them, and not about the start."""
-    order = _ORDER_WITH_STEPS if steps_captured else _ORDER
+def ranked(findings: Iterable[Finding], about_the_rate: bool = False) -> list[Finding]:
+    """Someone who captured steps, or gave a model to set a rate against, is not asking about the start."""
+    order = _ORDER_FOR_THE_RATE if about_the_rate else _ORDER
     return sorted(findings, key=lambda item: (order.index(item.kind), -(item.gain_percent or item.saves_s or 0)))
