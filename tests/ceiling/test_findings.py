@@ -1,11 +1,15 @@
 import json
+from types import SimpleNamespace
 
 import pytest
+from matplotlib.figure import Figure
 
 from tests.ceiling.models import DENSE, MOE, ceiling_of
+from tests.support.cli import finding_ids, vprof_json
 from vprof.analysis.ceiling import Measured, Setup, analyse_ceiling
 from vprof.analysis.findings.ceiling import ceiling_findings
 from vprof.errors import VprofError
+from vprof.render.plots import model as plots
 from vprof.render.terminal import as_text
 from vprof.render.views.ceiling import ceiling_brief, ceiling_view
 
@@ -128,3 +132,16 @@ def test_a_log_alone_gives_a_dense_models_ceiling():
 def test_otherwise_a_log_alone_asks_for_the_config(rate, setup):
     with pytest.raises(VprofError, match=r"config\.json"):
         from_log_alone(rate, **setup)
+
+
+def test_with_a_model_the_rate_is_told_before_the_start(corpus):
+    summary = vprof_json("summarize", corpus / "logs/2spark-dsv4", corpus / "models/DeepSeek-V4-Flash", "--gpu", "GB10")
+    assert finding_ids(summary) == ["jit-stall", "below-ceiling", "silent-gap", "slow-weights", "startup-jit"]
+
+
+def test_a_ceiling_in_steps_is_never_labelled_as_tokens():
+    ceiling = traced(setup={"speculative": True}, gemm=15, idle_host=5)
+    assert "steps/s after" in as_text(ceiling_view(ceiling))
+    ax = Figure().add_subplot()
+    plots.ceiling(SimpleNamespace(ceiling=ceiling)).draw(ax)
+    assert ax.get_xlabel() == "steps/s"

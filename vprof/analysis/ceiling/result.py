@@ -69,3 +69,7 @@ class Ceiling(Result):
     # From the ceiling down to the measured rate, by budget row: row, measured_ms, ceiling_ms, beyond_ms, and
     # tokens_per_s_per_request once that row's and the earlier rows' beyond_ms are spent. None without a trace.
     waterfall: pd.DataFrame | None
+
+    @property
+    def unit(self) -> str:
+        return "steps/s" if self.counts_steps else "tokens/s per request"

@@ -103,9 +103,8 @@ def _slow_kernels(ceiling: Ceiling, opening: str) -> Finding | None:
 
 
 def _standing(ceiling: Ceiling) -> str:
-    unit = "steps/s" if ceiling.counts_steps else "tokens/s per request"
     return (
-        f"the measured {figure(ceiling.measured_tokens_per_s_per_request or 0)} {unit} is "
+        f"the measured {figure(ceiling.measured_tokens_per_s_per_request or 0)} {ceiling.unit} is "
         f"{ceiling.share_of_ceiling:.0%} of the ceiling of {figure(ceiling.tokens_per_s_per_request)}"
     )
 

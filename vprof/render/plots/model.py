@@ -73,7 +73,7 @@ def ceiling(run: Answers) -> Chart:
     lanes.append((f"measured: {figure(measured)}", (0.0, measured), NEUTRAL))
     names, bars, colours = zip(*lanes, strict=True)
     reading = "The top bar is what memory bandwidth allows, and the bottom one was measured." + (
-        " Those between are what each budget row costs beyond the ceiling. A millisecond costs more tokens/s near the "
+        " Those between are what each budget row costs beyond the ceiling. A millisecond costs more near the "
         "top, so compare rows by their milliseconds."
         if len(lanes) > 2
         else " A trace would show what lies between." * (limit.waterfall is None)
@@ -81,6 +81,6 @@ def ceiling(run: Answers) -> Chart:
     return Chart(
         "From the ceiling to the measured rate",
         reading,
-        lambda ax: draw_bars(ax, names, bars, colours, "tokens/s per request"),
+        lambda ax: draw_bars(ax, names, bars, colours, limit.unit),
         lanes_height(names),
     )

@@ -17,7 +17,6 @@ _WATERFALL = (
     Column("measured_ms", "measured ms", ",.2f"),
     Column("ceiling_ms", "at the ceiling", ",.2f"),
     Column("beyond_ms", "beyond it", ",.2f"),
-    Column("tokens_per_s_per_request", "tokens/s after", figure),
 )
 
 
@@ -26,7 +25,8 @@ def ceiling_view(ceiling: Ceiling) -> list[Block]:
     blocks += [Text(_setting(ceiling)), Table(ceiling.parts, _PARTS)]
     if ceiling.waterfall is not None and not ceiling.mismatch:
         steps = ceiling.waterfall.assign(row=ceiling.waterfall["row"].map(ROW_LABELS))
-        blocks += [Heading("From the ceiling down to the measured rate"), Table(steps, _WATERFALL)]
+        left = Column("tokens_per_s_per_request", f"{'steps' if ceiling.counts_steps else 'tokens'}/s after", figure)
+        blocks += [Heading("From the ceiling down to the measured rate"), Table(steps, (*_WATERFALL, left))]
     return [*blocks, Heading("Assumptions"), *(Text(f"- {sentence}", "muted") for sentence in ceiling.assumptions)]
 
 
@@ -36,13 +36,9 @@ def ceiling_brief(ceiling: Ceiling) -> list[Block]:
 
 def _limit(ceiling: Ceiling) -> str:
     opening = "If the model is dense, memory" if ceiling.is_moe is None else "Memory"
-    rate = f"{figure(ceiling.tokens_per_s_per_request)} {_unit(ceiling)}"
+    rate = f"{figure(ceiling.tokens_per_s_per_request)} {ceiling.unit}"
     total = f" ({figure(ceiling.tokens_per_s)} in all)" if ceiling.batch > 1 and not ceiling.counts_steps else ""
     return f"{opening} bandwidth allows at most {rate}{total} at batch {ceiling.batch:,}."
-
-
-def _unit(ceiling: Ceiling) -> str:
-    return "steps/s" if ceiling.counts_steps else "tokens/s per request"
 
 
 def _measured(ceiling: Ceiling) -> list[Block]:
