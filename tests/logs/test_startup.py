@@ -140,3 +140,9 @@ def test_diff():
 def test_the_simulated_sample(samples):
     (start,) = analyse_startup([read_log(Source.at(path)) for path in samples.glob("simulated-two-nodes/*")]).starts
     assert (start.total_s, start.slowest_rank, start.phases_s["weights"]) == (240, 1, 100)
+
+
+def test_an_unstamped_traceback_belongs_to_the_last_start_of_its_process():
+    restarted = [*server(), *up_to(server(at=500), "Starting to load")]
+    starts = analyse_startup(logs_of(restarted, ["(Worker_TP0 pid=3) ValueError: no room"])).starts
+    assert [start.outcome for start in starts] == ["ready", "failed"]

@@ -28,7 +28,7 @@ _SILENT_WORK = {
     "launch": ("Python's imports in a new process", _SLOW_IMPORTS),
     "distributed": (
         "a wait for another rank, or work that the platform does not log",
-        "Start all nodes together, and set NCCL_DEBUG=INFO to see NCCL's set-up.",
+        "Set NCCL_DEBUG=INFO to see NCCL's set-up. If there are several nodes, start them together.",
     ),
     "server": ("loading the tokenizer or processor", "If the model is downloaded, set HF_HUB_OFFLINE=1."),
 }

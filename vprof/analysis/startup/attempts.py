@@ -179,7 +179,7 @@ def _join(part: Part, groups: list[list[Part]]) -> None:
     if not part.times_s:
         others = [group for group in others if group[0].pids & part.pids] or (others if len(others) == 1 else [])
         if others:
-            others[-1].append(part)
+            max(others, key=lambda group: max(group[0].times_s, default=0)).append(part)
             return
     else:
         # Every rank leaves the rendezvous at the same moment, which shows how the clocks differ.
