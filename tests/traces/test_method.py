@@ -218,3 +218,11 @@ def test_a_kernels_name_stays_text(tmp_path, name):
     assert "\x1b" not in terminal + table
     assert ("'" + name if name[0] in "=+@" else name.replace("\x1b", "\\x1b")) + "," in table.splitlines()[1]
     assert "[red]" in terminal or "[red]" not in name
+
+
+def test_steps_that_take_no_time_give_no_rate(tmp_path, samples):
+    trace = decoding()
+    trace.events = [event | {"ts": 9000, "dur": 0} if "stream" in event["args"] else event for event in trace.events]
+    run = vprof.load(trace.save(tmp_path / "trace.json"), samples / "simulated-moe")
+    assert run.summary().phases["decode"].tokens_per_s is None
+    assert run.ceiling().measured_tokens_per_s_per_request is None

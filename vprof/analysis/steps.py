@@ -102,7 +102,7 @@ def join_steps(by_rank: pd.DataFrame, spoiled: set[int], hints: TokenHints) -> p
     paused_most = by_rank.sort_values("pause_ns").drop_duplicates("step", keep="last").set_index("step")
     timed = ~steps["is_last"] | (by_rank.groupby("rank").size().max() == 1)
     steps["stall"] = _stalls(steps, timed, paused_most.reindex(steps.index))
-    steady = timed & steps["stall"].isna()
+    steady = timed & steps["stall"].isna() & (steps["ms"] > 0)
     # A step that lost an event, or that a rank's capture missed, has a budget unlike the rest.
     whole = steady & (grouped.size() == grouped["team_size"].first()) & ~steps.index.isin(spoiled)
     enough = 2 * whole.groupby(steps["phase"]).transform("sum") >= steady.groupby(steps["phase"]).transform("sum")

@@ -91,7 +91,7 @@ def trace_notes(joined: Joined, windowed: bool) -> list[str]:
             f"The first {first_s:,.1f} s, such as a server's start, hold no steps and are in no rate. To leave them out"
             f" of vprof kernels and vprof comm too, pass --window {math.floor(100 * first_s - 1) / 100}:"
         )
-    if joined.pipelined:
+    if joined.pipelined and len(joined.steps):
         notes.append(
             "With pipeline parallelism a step is one stage's, and a request waits several for each token: see the log"
             " for its rate. A stage's wait for another counts as idle time."

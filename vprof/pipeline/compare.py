@@ -42,7 +42,7 @@ def _comparable(run: Answers) -> Comparable:
         lateness=joined.lateness,
         stacks=bool(run.evidence and run.evidence.health.stacks),
         simulated=joined.simulated,
-        steps=joined.steps[joined.steps["steady"] & (joined.steps["ms"] > 0)],
+        steps=joined.steps[joined.steps["steady"]],
         kernels=_kernel_times(run),
         bench=bench,
     )

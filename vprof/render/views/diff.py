@@ -54,7 +54,7 @@ def _changes(frame: pd.DataFrame, columns: tuple[Column, ...], limit: int) -> li
 def _change_words(phase: pd.Series) -> str:
     change, noise = phase["change_percent"], phase["noise_percent"]
     direction = (
-        "as long as before" if abs(change) < 0.05 else f"{abs(change):.1f}% {'longer' if change > 0 else 'less'}"
+        "as long as before" if abs(change) < 0.05 else f"{abs(change):.1f}% {'longer' if change > 0 else 'less time'}"
     )
     rates = phase[["before_tokens_per_s", "after_tokens_per_s"]]
     tokens = f" Tokens/s: {figure(rates.iloc[0])} to {figure(rates.iloc[1])}." if rates.notna().all() else ""
