@@ -3,6 +3,8 @@
 import re
 from collections.abc import Iterable
 
+RECORD_COMMAND = "vprof record -- vllm serve MODEL"
+
 # Escape sequences and direction overrides in a kernel name or a log line must not act on the terminal.
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -35,3 +37,11 @@ def byte_size(value: float) -> str:
 def listed(items: Iterable[object]) -> str:
     words = [str(item) for item in items]
     return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
+
+
+def shortened(text: str, length: int = 160) -> str:
+    return text if len(text) <= length else text[: length - 3] + "..."
+
+
+def step_noun(phase: str | None) -> str:
+    return "step" if phase == "unknown" else f"{phase} step"

@@ -42,7 +42,7 @@ def test_a_multimodal_config_is_read_by_its_text_model():
         ({}, 2),
         ({"batch": 2}, 3.5),
         ({"batch": 1000}, 8),
-        ({"draft_tokens": 1}, 3.5),
+        ({"acceptance": 1.5}, 3.5),
         ({"tp": 2}, 1),
         ({"tp": 2, "ep": 2}, 1),
         ({"ep": 2}, 3.5 / 2),

@@ -12,7 +12,7 @@ from vprof.tables.kernel_table import KernelTable
 
 _CUT = ("...", "\u2026")
 # These run dense and expert GEMMs alike, and only the end of the name tells which.
-_TWO_PURPOSE_GEMM = "GemmUniv|cutlass::gemm::|deep_gemm::\\w*gemm"
+_TWO_PURPOSE_GEMM = r"GemmUniv|cutlass::gemm::|deep_gemm::\w*gemm"
 
 
 @dataclass(frozen=True, eq=False)

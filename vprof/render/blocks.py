@@ -1,6 +1,5 @@
 """The parts that an answer is made of. Their strings are plain text: each renderer escapes them itself."""
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -51,7 +50,7 @@ class Column:
     format: str | Callable[[Any], str] | None = None  # a number's format, such as ",.1f"; None for text
 
     def cell(self, value: Any) -> str:
-        if value is None or value is pd.NA or (isinstance(value, float) and math.isnan(value)):
+        if pd.api.types.is_scalar(value) and pd.isna(value):
             return UNKNOWN
         if self.format is None:
             return str(value)

@@ -1,5 +1,8 @@
 """One colour for each budget row and each phase of a start. All show on light and dark, and to colour-blind eyes."""
 
+from vprof.analysis.startup.words import PHASE_WORDS
+from vprof.catalog.roles import ROW_LABELS
+
 ROW_COLOURS = {
     "attention": "#4ebce1",
     "gemm": "#0670af",
@@ -36,4 +39,5 @@ PHASE_COLOURS = {
 }
 
 COLOURS = ROW_COLOURS | PHASE_COLOURS
+LABELS = ROW_LABELS | PHASE_WORDS
 NEUTRAL = "#8792a2"  # for a total, or a line to compare with

@@ -4,6 +4,8 @@ Every later release must open format 1, so nothing here is derived from the code
 that readers can do without may be added; any other change is a new format.
 """
 
+from collections.abc import Sequence
+
 import pandas as pd
 import pyarrow as pa
 
@@ -63,6 +65,6 @@ SCHEMAS = {
 UNKNOWN = {"correlation": -1, "grid_x": 0, "grid_y": 0, "grid_z": 0}
 
 
-def rows_frame(table: str, rows: list[tuple[object, ...]]) -> pd.DataFrame:
+def rows_frame(table: str, rows: Sequence[tuple[object, ...]]) -> pd.DataFrame:
     """As objects, because a float would round a time since 1970."""
     return pd.DataFrame(rows, columns=SCHEMAS[table].names, dtype=object)

@@ -1,6 +1,7 @@
 """A model, as its config.json and the headers of its safetensors files describe it."""
 
 import json
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -15,6 +16,9 @@ TENSORS = {
     "dtype": "object",  # as safetensors spells it: "BF16", "F8_E4M3", "U8"
     "bytes": "int64",
 }
+# In a tensor's name.
+LAYER_NUMBER = re.compile(r"\.(\d{1,4})\.")
+EXPERT_NUMBER = re.compile(r"(?<=experts\.)\d+")
 
 # What model families call the same field, the usual name first.
 HIDDEN_SIZE = ("hidden_size", "n_embd", "d_model")

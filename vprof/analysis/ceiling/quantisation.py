@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from vprof.analysis.ceiling.layout import Part, Weight
 from vprof.catalog.dtypes import BF16, FP8, FP16, MXFP4, MXFP8, NVFP4, Dtype, find_dtype, integers
 from vprof.errors import VprofError
-from vprof.tables.model import Config
+from vprof.tables.model import EXPERT_NUMBER, Config
 
 MOST_PATTERNS = 20_000
 LONGEST_PATTERN = 1000
@@ -24,7 +24,6 @@ _LEFT_OUT = (
     "llm_int8_skip_modules",
     "exclude",
 )
-_EXPERT_NUMBER = re.compile(r"(?<=experts\.)\d+")
 
 
 def plain_dtype(config: Config) -> Dtype:
@@ -149,5 +148,5 @@ class _Modules:
 def _expression(pattern: str) -> str:
     if pattern.startswith("re:"):
         return f"^(?:{pattern[3:]})"
-    words = _EXPERT_NUMBER.sub("0", pattern).strip(".").split("*")
+    words = EXPERT_NUMBER.sub("0", pattern).strip(".").split("*")
     return rf"(?:^|\.){'.*'.join(map(re.escape, words))}(?:$|\.)"

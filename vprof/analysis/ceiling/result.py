@@ -26,12 +26,11 @@ class Setup:
     weights_gib_per_rank: float | None = None
     is_moe: bool | None = None
     speculative: bool | None = None
-    draft_tokens: int | None = None  # proposed for each request and step
     model_name: str | None = None
 
     @property
     def speculates(self) -> bool:
-        return bool(self.speculative or self.draft_tokens or (self.acceptance or 1) > 1)
+        return bool(self.speculative or (self.acceptance or 1) > 1)
 
 
 @dataclass(frozen=True)

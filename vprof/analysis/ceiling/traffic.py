@@ -14,13 +14,12 @@ from vprof.analysis.ceiling.result import Setup
 from vprof.catalog.dtypes import FP32, NVFP4, Dtype, chosen_dtype, find_dtype
 from vprof.errors import VprofError
 from vprof.phrases import byte_size, counted, figure, listed
-from vprof.tables.model import Model
+from vprof.tables.model import LAYER_NUMBER, Model
 
 KV_CACHE = "KV cache"
 STATE = "recurrent state"
 
 _NOT_DECODING = re.compile(r"vision|visual|audio|multi_?modal|mm_projector|talker|(^|\.)mtp|nextn|\.g_idx$|tid2eid")
-_LAYER_NUMBER = re.compile(r"\.(\d{1,4})\.")
 # The first match decides. What is left, in a layer, goes with the MLP.
 _TENSOR_GROUPS = (
     (re.compile(r"(^|\.)(lm_head|head|output|embed_out)\.[a-z_0-9]*$"), Part.HEAD),
@@ -44,7 +43,8 @@ def model_traffic(model: Model, setup: Setup, tp: int) -> Traffic:
     pp, expert_ways = setup.pp or 1, max(tp, setup.ep or 1)
     # Pipeline stages work on different requests.
     requests = math.ceil((setup.batch or 1) / pp)
-    per_request = setup.draft_tokens + 1 if setup.draft_tokens else math.ceil(setup.acceptance or 1)
+    # A step checks at least as many tokens as it accepts.
+    per_request = math.ceil(setup.acceptance or 1)
     # Experts spread wider than TP serve the tokens of every data-parallel engine.
     tokens = round(requests * per_request * expert_ways / tp)
     touched = 1 - (1 - layout.experts_per_token / layout.experts) ** tokens
@@ -108,8 +108,8 @@ def _stored(model: Model, layout: Layout, setup: Setup) -> tuple[list[float], li
         f"The weights are {listed(map(_described, kinds))}, "
         + (f"from --weights {setup.weights}." if chosen else "as the config says; if they are not, pass --weights.")
     ]
-    unquantised = {w.part.value for w, d in zip(layout.weights, dtypes, strict=True) if d.bits >= 16}
-    if kinds[0].bits < 16 and Part.HEAD.value in unquantised:
+    unquantised = {weight.part for weight, dtype in zip(layout.weights, dtypes, strict=True) if dtype.bits >= 16}
+    if kinds[0].bits < 16 and Part.HEAD in unquantised:
         words[0] += " The output head and any routers are not quantised."
     if not chosen and (model.unread_shards or len(model.tensors)):
         words.append(f"The safetensors files were not used: {model.unread_shards or 'their names are new to vprof.'}")
@@ -129,12 +129,12 @@ def _header_bytes(model: Model, layout: Layout) -> dict[Part, float]:
     cast_to_16_bits = find_dtype(model.config.get("dtype", "torch_dtype") or "float32") == FP32
     sizes: defaultdict[Part, float] = defaultdict(float)
     for name, dtype, size in model.tensors.itertuples(index=False):
-        layer = _LAYER_NUMBER.search(name)
+        layer = LAYER_NUMBER.search(name)
         # Draft layers are numbered on from the model's own.
         if not _NOT_DECODING.search(name) and not (layer and int(layer[1]) >= (model.layers or 0)):
             group = next((part for pattern, part in _TENSOR_GROUPS if pattern.search(name)), Part.MLP)
             sizes[group] += size / 2 if cast_to_16_bits and dtype == "F32" else size
-    if sizes and Part.HEAD not in sizes and Part.EMBEDDING in sizes:
+    if Part.HEAD not in sizes and Part.EMBEDDING in sizes:
         sizes[Part.HEAD] = (model.vocab_size or 0) * (model.hidden_size or 0) * model.activation_bytes
     return dict(sizes) if {part for part in sizes if sizes[part]} == set(map(_group, layout.weights)) else {}
 

@@ -2,11 +2,10 @@
 
 from vprof.analysis import thresholds
 from vprof.analysis.ceiling import Ceiling
-from vprof.analysis.findings.finding import Finding
+from vprof.analysis.ceiling.traffic import KV_CACHE
+from vprof.analysis.findings.finding import Finding, gain_percent
 from vprof.catalog.roles import ROW_LABELS
-from vprof.phrases import byte_size, figure, listed, milliseconds
-
-_RECORD = "  vprof record -- vllm serve ..."
+from vprof.phrases import RECORD_COMMAND, byte_size, figure, listed, milliseconds
 
 
 def ceiling_findings(ceiling: Ceiling) -> list[Finding]:
@@ -60,12 +59,12 @@ def below_ceiling(ceiling: Ceiling) -> Finding | None:
     if steps is None:
         fix = [
             "A trace shows where the rest goes. Record one on every node, then pass the reports with these inputs:",
-            _RECORD,
+            f"  {RECORD_COMMAND}",
         ]
         if ceiling.context is None:
             fix.append("If the prompts are long, pass --context TOKENS too: reading the KV cache lowers the ceiling.")
         # An MoE model's ceiling would be higher, so the dense one bounds nothing.
-        gain = None if ceiling.is_moe is None else 100 * (1 / share - 1)
+        gain = None if ceiling.is_moe is None else gain_percent(1, 1 - share)
         return Finding("below-ceiling", "note", text, "\n".join(fix), gain)
     if finding := _slow_kernels(ceiling, text):
         return finding
@@ -79,7 +78,7 @@ def _slow_kernels(ceiling: Ceiling, opening: str) -> Finding | None:
     # Drafting and a large batch's arithmetic are real work that the ceiling leaves out.
     if steps is None or ceiling.speculative or ceiling.batch >= thresholds.LARGE_BATCH:
         return None
-    step_ms = steps["measured_ms"].sum()
+    step_ms = float(steps["measured_ms"].sum())
     slow = steps[
         steps["row"].isin(["gemm", "moe"] if ceiling.context is None else ["gemm", "moe", "attention"])
         & (steps["ceiling_ms"] > 0)
@@ -98,8 +97,8 @@ def _slow_kernels(ceiling: Ceiling, opening: str) -> Finding | None:
         "matrices too small to fill the GPU. See which kernels ran, then try a newer vLLM or another quantisation:\n"
         "  vprof kernels INPUT..."
     )
-    gain = 100 * (step_ms / (step_ms - slow["beyond_ms"].sum()) - 1)
-    return Finding("below-ceiling", "slow", f"{opening} In each step, {listed(evidence)}.", fix, float(gain))
+    gain = gain_percent(step_ms, float(slow["beyond_ms"].sum()))
+    return Finding("below-ceiling", "slow", f"{opening} In each step, {listed(evidence)}.", fix, gain)
 
 
 def _standing(ceiling: Ceiling) -> str:
@@ -118,7 +117,7 @@ def _fewer_bytes(ceiling: Ceiling) -> list[str]:
         wide = parts[(parts["row"] != "attention") & ~parts["dtype"].str.fullmatch(r"\w*(FP4|INT[1-4])")]
         named = listed(wide.index[wide["share"] >= thresholds.WORTH_NAMING / 3]) or "remaining weights"
         ways.append(f"a checkpoint with the {named} in 4 bits (NVFP4, AWQ), for a ceiling of {figure(quantised)}")
-    cache = parts[(parts.index == "KV cache") & (parts["share"] >= thresholds.WORTH_NAMING)]
+    cache = parts[(parts.index == KV_CACHE) & (parts["share"] >= thresholds.WORTH_NAMING)]
     if not cache.empty:
         ways.append("--kv-cache-dtype fp8" if "16" in cache["dtype"].iloc[0] else "shorter prompts")
     ways.append("a model with fewer active parameters" + ("" if ceiling.is_moe else ", such as an MoE one"))

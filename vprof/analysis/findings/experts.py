@@ -2,7 +2,7 @@
 
 from vprof.analysis import thresholds
 from vprof.analysis.experts import ExpertLoad
-from vprof.analysis.findings.finding import Finding
+from vprof.analysis.findings.finding import Finding, gain_percent
 
 
 def expert_findings(load: ExpertLoad, moe_share: float | None) -> list[Finding]:
@@ -17,14 +17,9 @@ def expert_imbalance(load: ExpertLoad, moe_share: float | None) -> Finding | Non
     if now is None or best is None or not load.rank_beyond_chance or now < thresholds.UNEVEN_RANKS:
         return None
     curable = 1 - best / now
-    gain_percent = None
-    if moe_share is not None:
-        # Each layer lasts as long as its busiest rank, and that cannot be more than the whole step.
-        saved = min(moe_share * now, 1) * curable
-        gain_percent = 100 * saved / (1 - saved)
-    if curable < thresholds.CURABLE_SHARE or (
-        gain_percent is not None and gain_percent < thresholds.LEAST_GAIN_PERCENT
-    ):
+    # Each layer lasts as long as its busiest rank, and that cannot be more than the whole step.
+    gain = None if moe_share is None else gain_percent(1, min(moe_share * now, 1) * curable)
+    if curable < thresholds.CURABLE_SHARE or (gain is not None and gain < thresholds.LEAST_GAIN_PERCENT):
         return None
     return Finding(
         "expert-imbalance",
@@ -36,5 +31,5 @@ def expert_imbalance(load: ExpertLoad, moe_share: float | None) -> Finding | Non
         "  vllm serve ... --enable-expert-parallel --enable-eplb"
         f" --eplb-config '{{\"num_redundant_experts\": {load.redundant_experts}}}'\n"
         "At small batches, try without --enable-expert-parallel: tensor parallelism splits every expert evenly.",
-        gain_percent,
+        gain,
     )

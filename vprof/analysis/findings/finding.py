@@ -20,6 +20,11 @@ class Finding:
     saves_s: float | None = None  # the most that the start could shorten
 
 
+def gain_percent(time: float, saved: float) -> float | None:
+    """How much a rate rises when `saved` comes off `time`. None if nothing would be left."""
+    return 100 * max(saved, 0) / (time - saved) if time > saved else None
+
+
 def ranked(findings: Iterable[Finding], about_the_rate: bool = False) -> list[Finding]:
     """Someone who captured steps, or gave a model to set a rate against, is not asking about the start."""
     order = _ORDER_FOR_THE_RATE if about_the_rate else _ORDER

@@ -13,6 +13,7 @@ import pandas as pd
 from vprof.analysis.comm.report import collective_frames
 from vprof.analysis.rank.frames import OP_FRAMES
 from vprof.errors import VprofError
+from vprof.phrases import step_noun
 from vprof.pipeline.answers import Answers
 from vprof.pipeline.export import event_frames
 from vprof.tables.export_format import PERFETTO_OPENING
@@ -67,8 +68,7 @@ def _tracks(run: Answers, index: int, collectives: pd.DataFrame | None) -> Itera
         steps = own[["start_ns", "end_ns", "step"]].merge(
             run.steps.steps[["step", "phase", "requests", "tokens", "stall"]], on="step"
         )
-        names = [f"{phase} step".removeprefix("unknown ") for phase in steps["phase"]]
-        yield "steps", "step", steps.assign(name=names)
+        yield "steps", "step", steps.assign(name=steps["phase"].map(step_noun))
         # A collective first waits for the last rank to arrive, and then all transfer together.
         waits = collectives[collectives["wait_ns"].fillna(0) > 0]
         end_ns = waits["end_ns"] - waits["transfer_ns"]

@@ -69,7 +69,7 @@ def _in_format(pieces: Iterable[Piece]) -> Iterator[Batch]:
         row_counts[name] += len(frame)
         yield from _batches(name, frame[SCHEMAS[name].names])
     header = [(FORMAT_VERSION, __version__, name, row_counts[name]) for name in SCHEMAS if name in row_counts]
-    yield from _batches(HEADER_TABLE, rows_frame(HEADER_TABLE, [*header]))
+    yield from _batches(HEADER_TABLE, rows_frame(HEADER_TABLE, header))
 
 
 def _batches(name: str, frame: pd.DataFrame) -> Iterator[Batch]:
@@ -94,9 +94,7 @@ def _fill(connection: sqlite3.Connection, batches: Iterable[Batch]) -> sqlite_ut
         # Straight to the driver: sqlite-utils takes a dict for each row, which is many times slower.
         insert = f"INSERT INTO {quoted(name)} VALUES ({', '.join('?' * len(types))})"
         with connection:
-            connection.execute("SAVEPOINT piece")
             connection.executemany(insert, zip(*map(_values, table.columns), strict=True))
-            connection.execute("RELEASE piece")
     return database
 
 

@@ -4,18 +4,15 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import jinja2
-import pandas as pd
 from markupsafe import Markup
 
-from vprof.analysis.startup.words import PHASE_WORDS, shortened
-from vprof.catalog.roles import ROW_LABELS
-from vprof.phrases import printable
+from vprof.phrases import printable, shortened
 from vprof.render.blocks import UNKNOWN, Block, Column, Table, gain_words
-from vprof.render.colours import COLOURS
+from vprof.render.colours import COLOURS, LABELS
 
 MOST_ROWS = 400
 _LONGEST_TEXT = 300
-_COLOUR_OF_LABEL = {label: COLOURS.get(key) for key, label in (ROW_LABELS | PHASE_WORDS).items()}
+_COLOUR_OF_LABEL = {label: COLOURS.get(key) for key, label in LABELS.items()}
 
 
 class Cell(NamedTuple):
@@ -34,7 +31,7 @@ def _cell(column: Column, row: dict[str, Any]) -> Cell:
     value = row[column.key]
     text = shortened(column.cell(value), _LONGEST_TEXT)
     if column.format is not None:
-        return Cell(text, "" if text == UNKNOWN or pd.isna(value) else f"{value:.9g}")
+        return Cell(text, "" if text == UNKNOWN else f"{value:.9g}")
     colour = _COLOUR_OF_LABEL.get(text) if column.key in ("row", "role", "phase") else None
     in_full = shortened(row["name"], _LONGEST_TEXT) if column.key == "short_name" and row["name"] != value else None
     return Cell(text, None, colour, in_full)

@@ -9,12 +9,9 @@ from matplotlib.axes import Axes
 from matplotlib.collections import PolyCollection
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
-from vprof.analysis.startup.words import PHASE_WORDS, shortened
-from vprof.catalog.roles import ROW_LABELS
-from vprof.phrases import printable
-from vprof.render.colours import COLOURS
+from vprof.phrases import printable, shortened
+from vprof.render.colours import COLOURS, LABELS
 
-WORDS = ROW_LABELS | PHASE_WORDS
 MARKERS = "o^sDv<>P"
 _LONGEST_TICK = 9  # a longer name goes above its lane, where it costs a narrow figure no width
 _LONGEST_NAME = 48
@@ -34,7 +31,7 @@ class Chart:
 def key_of(amounts: pd.Series) -> dict[str, str]:
     """The legend, from how much is drawn of each row. What is too small to see is left out."""
     seen = amounts.index[amounts > _TOO_SMALL_TO_SEE * amounts.sum()]
-    return {WORDS[row]: colour for row, colour in COLOURS.items() if row in seen}
+    return {LABELS[row]: colour for row, colour in COLOURS.items() if row in seen}
 
 
 def key_of_spans(lanes: Iterable[pd.DataFrame]) -> dict[str, str]:

@@ -2,14 +2,15 @@
 
 import pandas as pd
 from matplotlib.axes import Axes
-from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
+from matplotlib.ticker import EngFormatter, LogLocator, NullFormatter
 
 from vprof.errors import VprofError
+from vprof.phrases import step_noun
 from vprof.pipeline.answers import Answers
 from vprof.pipeline.typical_step import MOST_RANKS
 from vprof.render.colours import NEUTRAL, ROW_COLOURS
 from vprof.render.plots.chart import MARKERS, Chart, first_of, frame_axes, legend_above, log_y, stacked
-from vprof.render.plots.steps import step_noun, thinned
+from vprof.render.plots.steps import thinned
 
 _ROWS = {"transfer_ms": "comm_transfer", "wait_ms": "comm_wait", "unsplit_ms": "comm"}
 
@@ -55,7 +56,7 @@ def latency(run: Answers) -> Chart:
         low, high = ax.get_xlim()
         ax.set_xlim(max(low / 4, 0.8), high * 4)
         ax.xaxis.set_major_locator(LogLocator(numticks=6))
-        ax.xaxis.set_major_formatter(FuncFormatter(_power_of_ten_bytes))
+        ax.xaxis.set_major_formatter(EngFormatter("B"))
         ax.xaxis.set_minor_formatter(NullFormatter())
         log_y(ax)
         legend_above(ax)
@@ -67,8 +68,3 @@ def latency(run: Answers) -> Chart:
             " A line is nccl-tests at its best: a mark well above its operation's is slower than the link can be."
         )
     return Chart("Latency by message size", reading, draw)
-
-
-def _power_of_ten_bytes(value: float, _: object) -> str:
-    unit, size = next((pair for pair in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)) if value >= pair[1]), ("B", 1))
-    return f"{value / size:g} {unit}"

@@ -8,9 +8,9 @@ from matplotlib.axes import Axes
 from vprof.analysis.diff import Diff
 from vprof.analysis.scaling import Scaling
 from vprof.errors import VprofError
-from vprof.render.colours import COLOURS, NEUTRAL
-from vprof.render.plots.chart import WORDS, Chart, draw_bars, frame_axes, ink, lanes_height, stacked
-from vprof.render.plots.steps import step_noun
+from vprof.phrases import step_noun
+from vprof.render.colours import COLOURS, LABELS, NEUTRAL
+from vprof.render.plots.chart import Chart, draw_bars, frame_axes, ink, lanes_height, stacked
 
 WHOLE_CAPTURE, START = "capture", "start"
 _SMALLEST_CHANGE = 0.01  # of the largest
@@ -81,7 +81,7 @@ def main_change(diff: Diff) -> Chart:
 
 def _change(what: str, change: pd.Series, unit: str) -> Chart:
     change = change[change.abs() >= _SMALLEST_CHANGE * change.abs().max()].sort_values(key=abs, ascending=False)
-    names = [f"{WORDS[row]}: {value:+,.{1 if unit == 's' else 3}f} {unit}" for row, value in change.items()]
+    names = [f"{LABELS[row]}: {value:+,.{1 if unit == 's' else 3}f} {unit}" for row, value in change.items()]
 
     def draw(ax: Axes) -> None:
         colours = [COLOURS[row] for row in change.index]

@@ -10,8 +10,8 @@ from vprof.analysis.placement import in_blocks
 from vprof.errors import VprofError
 from vprof.phrases import figure, milliseconds
 from vprof.pipeline.answers import Answers
-from vprof.render.colours import NEUTRAL, ROW_COLOURS
-from vprof.render.plots.chart import WORDS, Chart, draw_bars, lanes_height
+from vprof.render.colours import LABELS, NEUTRAL, ROW_COLOURS
+from vprof.render.plots.chart import Chart, draw_bars, lanes_height
 
 _MOST_CELLS = (128, 512)  # layers, experts
 _MOST_DIVIDED_RANKS = 16
@@ -64,7 +64,7 @@ def ceiling(run: Answers) -> Chart:
         if abs(above - below) >= _SMALLEST_DROP * top:
             lanes.append(
                 (
-                    f"{WORDS[row.row]}: {figure(below - above)} ({milliseconds(row.beyond_ms)})",
+                    f"{LABELS[row.row]}: {figure(below - above)} ({milliseconds(row.beyond_ms)})",
                     (below, above),
                     ROW_COLOURS[row.row],
                 )

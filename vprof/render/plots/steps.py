@@ -10,7 +10,7 @@ from vprof.analysis.kernel_tables import KernelShares
 from vprof.analysis.steps import ROWS
 from vprof.analysis.typical_step import MOST_SLICES
 from vprof.errors import VprofError
-from vprof.phrases import milliseconds
+from vprof.phrases import milliseconds, step_noun
 from vprof.pipeline.answers import Answers
 from vprof.pipeline.typical_step import MOST_RANKS, typical_step
 from vprof.render.colours import NEUTRAL
@@ -33,10 +33,6 @@ MOST_POINTS = 600  # of one series
 _WIDE_RANGE = 8  # the longest step over the shortest, from which the scale is logarithmic
 _CLOSE_UP_SLICES = 60
 _WORTH_A_CLOSE_UP = 4 * _CLOSE_UP_SLICES
-
-
-def step_noun(phase: str | None) -> str:
-    return "step" if phase == "unknown" else f"{phase} step"
 
 
 def budget(run: Answers) -> Chart:
@@ -86,9 +82,8 @@ def step_times(run: Answers) -> Chart:
         legend_above(ax)
 
     reading = "Each mark is one step. A flat row is a steady run; a slope or a stray mark is worth a closer look."
-    reading += " The scale is logarithmic." * bool(wide) + _thinning(
-        sum(map(len, series.values())), len(steps), "steps"
-    )
+    reading += " The scale is logarithmic." * bool(wide)
+    reading += _thinning(sum(map(len, series.values())), len(steps), "steps")
     return Chart("Step time through the run", reading, draw)
 
 

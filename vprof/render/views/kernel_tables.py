@@ -3,7 +3,7 @@
 from vprof.analysis.kernel_tables import KernelShares
 from vprof.catalog.kernels import short_name
 from vprof.catalog.roles import ROW_LABELS
-from vprof.phrases import counted, milliseconds
+from vprof.phrases import RECORD_COMMAND, counted, milliseconds
 from vprof.render.blocks import Bar, Bars, Block, Code, Column, Heading, Table, Text
 
 _WORTH_A_WORD = 0.01  # of GPU time
@@ -71,5 +71,5 @@ def _limits(shares: KernelShares) -> list[Block]:
             f"decode{comm}. Kernels that overlap are each counted in full. Give vprof the trace that the table was "
             "made from (.nsys-rep or .pt.trace.json.gz), or record one:"
         ),
-        Code("vprof record -- vllm serve MODEL"),
+        Code(RECORD_COMMAND),
     ]
