@@ -94,7 +94,7 @@ def test_serving_and_training_are_given_no_start(tmp_path):
 
 def test_a_damaged_export_is_named(tmp_path):
     (tmp_path / "a.sqlite").write_bytes(b"SQLite format 3\0" + b"x" * 5000)
-    with pytest.raises(VprofError, match="report: the export is damaged"):
+    with pytest.raises(VprofError, match="report: the SQLite file is cut short or damaged"):
         read_startup_trace(tmp_path / "a.sqlite", "report")
 
 

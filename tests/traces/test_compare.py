@@ -4,6 +4,7 @@ import vprof
 from tests.support.cli import vprof as command
 from tests.support.cli import vprof_json
 from tests.support.simulator import Late, Link, Scenario, decode, simulate
+from vprof.analysis.compare import Pace, load_differences
 
 
 def simulated(folder, **settings):
@@ -100,3 +101,8 @@ def test_two_starts(corpus):
     assert (startup["before_s"], startup["after_s"], startup["phases"][0]["phase"]) == (48, 33, "compile")
     assert command("diff", warm, cold, "--fail-above", 10).status == 1
     assert command("diff", warm, corpus / "nsys/training-2gpu-after.sqlite").status == 2
+
+
+def test_a_step_of_unknown_phase_is_just_a_step():
+    paces = [Pace(9, None, tokens, 1.0, None, None, {}) for tokens in (8, 64)]
+    assert load_differences("unknown", paces) == ["The runs' loads differ: 8 tokens a step and 64 tokens a step."]

@@ -226,6 +226,7 @@ def test_transfers_are_set_beside_nccl_tests(tmp_path, corpus, case, fires):
     run, _ = loaded(tmp_path, replace(CASES[case].slow, log=False), link, tmp_path / "config.json")
     assert run.comm().sizes.set_index("bytes")["link_us"][8192] == pytest.approx(28.0, abs=0.1)
     assert ("slower-than-link" in ids(run)) == fires
+    assert run.findings()["text"].str.startswith("One all_reduce of").any() == fires
 
 
 def test_moe_time_by_layer(tmp_path):

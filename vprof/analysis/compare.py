@@ -9,7 +9,7 @@ import pandas as pd
 from vprof.analysis.comm.lateness import Lateness
 from vprof.analysis.phases import known
 from vprof.analysis.steps import ROWS
-from vprof.phrases import listed
+from vprof.phrases import listed, step_noun
 from vprof.tables.bench import Bench
 
 _LIKE_LENGTHS = 1.25
@@ -110,7 +110,7 @@ def differences(runs: Sequence[Comparable]) -> list[str]:
 def load_differences(phase: str, measured: Sequence[Pace]) -> list[str]:
     if phase == "decode":
         return differ("loads", [pace.batch and f"batch {pace.batch}" for pace in measured])
-    return differ("loads", [pace.tokens and f"{pace.tokens:,.0f} tokens a {phase} step" for pace in measured])
+    return differ("loads", [pace.tokens and f"{pace.tokens:,.0f} tokens a {step_noun(phase)}" for pace in measured])
 
 
 def differ(what: str, values: Sequence[object]) -> list[str]:

@@ -7,9 +7,7 @@ from vprof.analysis.findings.finding import Finding
 from vprof.analysis.phases import main_phase
 from vprof.analysis.result import Result
 from vprof.analysis.summary import Summary
-from vprof.phrases import counted
-
-_RECORD = "vprof record -- vllm serve MODEL"
+from vprof.phrases import RECORD_COMMAND, counted
 
 
 @dataclass(frozen=True)
@@ -81,7 +79,7 @@ def examine(label: str, summary: Summary) -> Examination:
             "needs the log from launch, or vprof record --startup",
         ),
     ]
-    better = _RECORD if faults or not all(question.answerable for question in traced[:2]) else None
+    better = RECORD_COMMAND if faults or not all(question.answerable for question in traced[:2]) else None
     return Examination(label, None, traced + others, faults, better)
 
 

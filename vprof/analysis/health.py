@@ -13,8 +13,6 @@ class Health:
     kernels: int
     untraced_graphs: int  # replays recorded whole
     launches: Launches
-    copies: int
-    ranges: int
     command: str
     warnings: tuple[str, ...]
     stacks: bool
@@ -33,8 +31,6 @@ def check_health(joined: Joined) -> Health:
         kernels=count(OpKind.KERNEL),
         untraced_graphs=count(OpKind.GRAPH),
         launches=Launches(*(sum(getattr(item, name) for item in merged) for name in Launches.__annotations__)),
-        copies=count(OpKind.COPY),
-        ranges=sum(table.ranges for table in joined.all_tables),
         command=next((capture.command for capture in joined.captures if capture.command), ""),
         warnings=tuple(warning for capture in joined.captures for warning in capture.warnings),
         stacks=any(joined.captures[member.capture].stacks for member in joined.ranks),

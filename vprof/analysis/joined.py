@@ -13,7 +13,7 @@ from vprof.analysis.phases import PHASES, Phase, describe_phase, main_phase
 from vprof.analysis.rank.tables import RankTables
 from vprof.analysis.ranks import Member, is_host_only
 from vprof.analysis.settings import Settings
-from vprof.analysis.steps import TokenHints, join_steps, steps_by_rank
+from vprof.analysis.steps import ROWS, TokenHints, join_steps, steps_by_rank
 from vprof.tables.capture import Capture
 from vprof.tables.events import OpKind
 
@@ -74,6 +74,14 @@ class Joined:
         return join_steps(
             self.by_rank, self.matching.spoiled_steps, replace(self.hints, outputs=outputs if alone else None)
         )
+
+    def steady_steps(self, phase: str) -> pd.DataFrame:
+        return self.steps[self.steps["steady"] & (self.steps["phase"] == phase)]
+
+    def budget_by_rank(self, phase: str) -> pd.DataFrame:
+        """Each rank's mean steady step, in milliseconds by budget row."""
+        rows = self.by_rank[self.by_rank["step"].isin(self.steady_steps(phase).index)]
+        return rows.groupby("rank")[list(ROWS)].mean()
 
     @functools.cached_property
     def split_steps(self) -> pd.DataFrame:
@@ -136,10 +144,6 @@ class Joined:
     @property
     def host_only(self) -> bool:
         return bool(self.captures) and is_host_only(self.captures)
-
-    @property
-    def gpus(self) -> list[str]:
-        return list(dict.fromkeys(member.process.gpu for member in self.ranks if member.process.gpu))
 
     @property
     def engine(self) -> str | None:

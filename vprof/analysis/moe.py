@@ -36,7 +36,7 @@ class Moe(Result):
 
 def analyse_moe_time(joined: Joined) -> MoeTime | None:
     phase = joined.main_phase
-    steps = joined.steps.index[(joined.steps["phase"] == phase.name) & joined.steps["steady"]] if phase else [-1]
+    steps = joined.steady_steps(phase.name).index if phase else [-1]
     layers, experts = {}, {}
     for member, table, numbers in zip(joined.ranks, joined.tables, joined.pairing.step_numbers, strict=True):
         rows = table.moe.assign(step=np.append(numbers, -1)[table.moe["step"].to_numpy()])

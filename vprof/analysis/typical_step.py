@@ -30,7 +30,7 @@ class Stretch:
 def typical_stretch(joined: Joined) -> Stretch | None:
     """The main phase's median steady step, at its commonest batch."""
     if phase := joined.main_phase:
-        steps = joined.steps[joined.steps["steady"] & (joined.steps["phase"] == phase.name)]
+        steps = joined.steady_steps(phase.name)
         usual = steps[steps["requests"] == phase.batch] if phase.batch else steps
         step = int(usual["ms"].sort_values(kind="stable").index[(len(usual) - 1) // 2])
         rows = joined.by_rank[joined.by_rank["step"] == step]

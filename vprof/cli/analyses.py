@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from vprof.cli.shared import Csv, Inputs, Json, Shared, with_shared_options
 from vprof.errors import VprofError
+from vprof.phrases import RECORD_COMMAND
 
 if TYPE_CHECKING:
     from vprof.analysis.result import Result
@@ -103,7 +104,7 @@ def ceiling(shared: Shared, inputs: Inputs, json: Json = False, csv: Csv = False
 
 def _traced(run: "Answers", wanted: str) -> "Answers":
     if not run.traced.traces:
-        raise VprofError(f"{run.label}: only a trace holds {wanted}. Record one: vprof record -- vllm serve MODEL")
+        raise VprofError(f"{run.label}: only a trace holds {wanted}. Record one: {RECORD_COMMAND}")
     return run
 
 

@@ -58,7 +58,7 @@ def event_frames(answers: Answers, index: int) -> dict[str, pd.DataFrame]:
     if ops.empty:
         return frames | {name: frames[name].iloc[:0] for name in HOST_FRAMES}
     launches = ops["launch_ns"].fillna(ops["start_ns"])
-    events = answers.traced.traces[member.capture].events(member.process)
+    events = answers.traced.events(member)
     calls, ranges = (
         frame.assign(rank=member.rank, process=index)
         for frame in host_frames(events, RankPlan(), joined.shifts[index]).values()

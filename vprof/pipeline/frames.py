@@ -58,7 +58,7 @@ def member_frames(answers: Answers, index: int | None, names: Sequence[str]) -> 
     joined, events, plan, shift_ns, rank, steps, first_gpu = answers.joined, _NO_EVENTS, RankPlan(), 0, None, None, True
     if index is not None:
         member = joined.members[index]
-        events = answers.traced.traces[member.capture].events(member.process)
+        events = answers.traced.events(member)
         plan, shift_ns, rank = answers.traced.plans[index], joined.shifts[index], member.rank
         steps = None if rank is None else joined.pairing.step_numbers[index]
         # A process's calls and ranges are listed once, however many GPUs it drives.

@@ -54,7 +54,7 @@ def ceiling_setup(
     batch, acceptance, measured = options.batch, settings.acceptance_length, None
     if decode and decode.budget_ms and not joined.pipelined:
         batch = batch or decode.batch
-        steps = joined.steps[joined.steps["steady"] & (joined.steps["phase"] == "decode")]
+        steps = joined.steady_steps("decode")
         steps = steps[(steps["requests"] == batch) | steps["requests"].isna()]
         if len(steps):
             step_ms = float(steps["ms"].mean())

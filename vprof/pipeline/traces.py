@@ -12,6 +12,7 @@ from vprof.pipeline.workers import run_all
 from vprof.readers.kinds import Kind
 from vprof.readers.traces import Survey, Trace
 from vprof.tables.capture import Capture, Process
+from vprof.tables.events import Events
 
 _BYTES_PER_OPERATION = 300  # at the peak of a rank's analysis
 _TORCH_BYTES_PER_FILE_BYTE = {True: 35, False: 2.2}  # gzipped or not
@@ -28,6 +29,9 @@ class Traced:
     @property
     def captures(self) -> list[Capture]:
         return [survey.capture for survey in self.surveys]
+
+    def events(self, member: Member) -> Events:
+        return self.traces[member.capture].events(member.process)
 
 
 def read_traces(traces: Sequence[Trace], options: Options, executor: Executor | None) -> Traced:

@@ -28,7 +28,6 @@ def typical_step(run: Answers) -> TypicalStep | None:
     slices, sampled = {}, False
     for index in stretch.ranks[:MOST_RANKS]:
         member = joined.ranks[index]
-        trace = run.traced.traces[member.capture]
-        slices[member.rank], thinned = rank_slices(joined, index, trace.events(member.process), stretch)
+        slices[member.rank], thinned = rank_slices(joined, index, run.traced.events(member), stretch)
         sampled |= thinned
     return TypicalStep(stretch, slices, sampled)

@@ -23,8 +23,6 @@ from vprof.tables.events import TABLES, OpKind
 from vprof.tables.export_format import FORMAT_VERSION, HEADER_TABLE, PERFETTO_OPENING, SCHEMAS, UNKNOWN
 from vprof.tables.startup_trace import Busy, StartupTrace, WorkerCall
 
-__all__ = ["HEADER_TABLE", "PARQUET_MAGIC", "Export", "is_perfetto_export", "open_export"]
-
 PARQUET_MAGIC = b"PAR1"
 _EVENT_TABLES = {"kernels": "ops", "graphs": "ops", "memcpys": "ops", "api_calls": "calls", "nvtx": "ranges"}
 _TEXTS = ("name", "payload")

@@ -15,6 +15,7 @@ import pandas as pd
 from vprof.catalog.failures import CLIENT_ERRORS, NATIVE_ERRORS, SIDE_EFFECTS, WRAPPERS, known_failure
 from vprof.catalog.log_lines import FUNCTIONS, NOT_ONLY_VLLM, NUMBER, VLLM_PROCESSES
 from vprof.errors import VprofError
+from vprof.phrases import shortened
 from vprof.readers.log_line import NO_VALUES, VLLM_STAMP, Clock, Parts, is_wording, recognise, take_apart
 from vprof.readers.source import Source
 from vprof.redact import redact
@@ -99,7 +100,7 @@ def _understood(message: str) -> tuple[str, str, Mapping[str, str]]:
     """Kind, text and values. The cache also lets repeated lines share their memory."""
     text = redact(message[:_LONGEST_SETTINGS])
     kind, values = recognise(text)
-    return kind, text if kind in _OPENERS or len(text) <= _LONGEST_TEXT else text[: _LONGEST_TEXT - 3] + "...", values
+    return kind, text if kind in _OPENERS else shortened(text, _LONGEST_TEXT), values
 
 
 class _Reader:

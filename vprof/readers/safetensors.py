@@ -11,14 +11,12 @@ import pandas as pd
 
 from vprof.errors import VprofError
 from vprof.readers.source import Source
-from vprof.tables.model import tensor_frame
+from vprof.tables.model import EXPERT_NUMBER, LAYER_NUMBER, tensor_frame
 
 LARGEST_JSON = 64 << 20
 _LARGEST_TENSOR = 1 << 40
 _INDEX = "model.safetensors.index.json"
 _SHARD_COUNT = re.compile(r"-of-(\d{1,6})\.safetensors$")
-_EXPERT_NUMBER = re.compile(r"(?<=experts\.)\d+")
-_LAYER_NUMBER = re.compile(r"\.(\d{1,4})\.")
 
 
 class _Entry(msgspec.Struct):
@@ -43,8 +41,8 @@ def read_tensors(folder: Path, layers: int) -> pd.DataFrame:
     for name in _shards(folder):
         for tensor, entry in _header(Source(folder / name, name)).items():
             start, end = entry.data_offsets
-            sizes[_EXPERT_NUMBER.sub("0", tensor), entry.dtype] += end - start
-    numbers = {int(match[1]) for name, _ in sizes if (match := _LAYER_NUMBER.search(name))}
+            sizes[EXPERT_NUMBER.sub("0", tensor), entry.dtype] += end - start
+    numbers = {int(match[1]) for name, _ in sizes if (match := LAYER_NUMBER.search(name))}
     if sizes and not numbers >= set(range(layers)):
         raise VprofError(f"they do not hold the config's {layers} layers.")
     if sizes and not 0 <= min(sizes.values()) <= max(sizes.values()) <= _LARGEST_TENSOR:

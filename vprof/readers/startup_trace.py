@@ -1,16 +1,17 @@
 """What an nsys export holds of a start: the program's output, and the work that a log does not name."""
 
 import re
-import sqlite3
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from vprof.catalog.log_lines import FUNCTIONS
+from vprof.catalog.markers import PLUGIN_PREFIX
 from vprof.errors import VprofError
 from vprof.readers.log import parse_log
+from vprof.readers.sqlite import Database, open_database
 from vprof.tables.log import YEAR_S, Line, Log, clock_s
 from vprof.tables.startup_trace import Activity, Busy, StartupTrace, WorkerCall
 
@@ -26,23 +27,22 @@ _FILE_READS = ("pread*", "readv", "fread*")
 _COMPILERS = (
     r"(?:.*[/-])?(?:nvcc|cicc|ptxas|nvlink|cudafe\+\+|cc1|cc1plus|gcc|g\+\+|c\+\+|clang\+*|hipcc|ninja)(?:-\d+)?"
 )
-_PHASE = re.compile(r"vprof/1 phase name=(\w+)")
-_RANK = re.compile(r"vprof/1 rank rank=(\d{1,6})")
+_PHASE = re.compile(rf"{PLUGIN_PREFIX}phase name=(\w+)")
+_RANK = re.compile(rf"{PLUGIN_PREFIX}rank rank=(\d{{1,6}})")
 _LOCAL_TIME = re.compile(r"\d{4}-(0[1-9]|1[0-2])-(\d\d)[T ](\d\d):(\d\d):(\d\d)")
 _ENGINE_AT_WORK = frozenset({"joining", "joined", "load_begins", "loaded", "kv_sized", "captured", "engine_ready"})
 
 
 class _Export:
-    def __init__(self, connection: sqlite3.Connection) -> None:
-        self._connection = connection
+    def __init__(self, database: Database) -> None:
+        self._database = database
 
     def has(self, table: str, *columns: str) -> bool:
-        found = {name for (name,) in self._connection.execute("SELECT name FROM pragma_table_info(?)", (table,))}
-        return bool(found) and found >= set(columns)
+        return set(self._database.columns(table)) >= set(columns)
 
     def rows(self, table: str, columns: str, query: str) -> list[Any]:
         """Nothing, where this version of nsys or this capture lacks the table or one of the columns."""
-        return self._connection.execute(query).fetchall() if self.has(table, *columns.split()) else []
+        return self._database.rows(query) if self.has(table, *columns.split()) else []
 
     def ids(self, *globs: str) -> str:
         """The ids of matching strings, as an SQL list."""
@@ -52,12 +52,11 @@ class _Export:
 
 
 @contextmanager
-def _opened(database: Path, label: str) -> Iterator[_Export]:
+def _opened(path: Path, label: str) -> Iterator[_Export]:
     try:
-        with closing(sqlite3.connect(f"{database.absolute().as_uri()}?mode=ro&immutable=1", uri=True)) as connection:
-            connection.text_factory = lambda data: data.decode(errors="replace")
-            yield _Export(connection)
-    except (sqlite3.Error, TypeError) as error:  # TypeError: a column holds what it should not
+        with open_database(path, label) as database:
+            yield _Export(database)
+    except TypeError as error:  # a column holds what it should not
         raise VprofError(f"{label}: the export is damaged ({error}). Export the report again.") from None
 
 
@@ -152,7 +151,7 @@ def _log_shows_start(export: _Export, origin_s: float | None, length_s: float) -
 
 
 def _ranges(export: _Export) -> tuple[list[WorkerCall], dict[int, int], list[Busy]]:
-    globs = ("vprof/1 phase *", "vprof/1 rank *", "ncclCommInit*", "ncclCommSplit*")
+    globs = (f"{PLUGIN_PREFIX}phase *", f"{PLUGIN_PREFIX}rank *", "ncclCommInit*", "ncclCommSplit*")
     wanted = " OR ".join(f"text GLOB '{glob}'" for glob in globs)
     text = "text"
     if export.has("NVTX_EVENTS", "textId") and (ids := export.ids(*globs)) != "()":

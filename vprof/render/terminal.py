@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from rich.console import Console
 from rich.text import Text as Styled
 
-from vprof.phrases import printable
+from vprof.phrases import printable, shortened
 from vprof.render.blocks import Advice, Bars, Block, Code, Heading, Table, Text, gain_words
 
 _WIDEST = 120
@@ -88,16 +88,12 @@ def _table(block: Table, width: int) -> Iterator[Line]:
         widths[widest] = max(widths[widest] - excess, min(widths[widest], _NARROWEST_TEXT_COLUMN))
     for number, row in enumerate(zip(*columns, strict=True)):
         cells = [
-            _fit(cell, size) if index in texts else cell.rjust(size)
+            shortened(cell, size).ljust(size) if index in texts else cell.rjust(size)
             for index, (cell, size) in enumerate(zip(row, widths, strict=True))
         ]
         yield f"  {'  '.join(cells)}".rstrip(), "" if number else "bold"
     if len(block.frame) > len(shown):
         yield f"  ... and {len(block.frame) - len(shown):,} more rows", "dim"
-
-
-def _fit(text: str, width: int) -> str:
-    return text.ljust(width) if len(text) <= width else text[: width - 3] + "..."
 
 
 def _advice(block: Advice, width: int) -> Iterator[Line]:

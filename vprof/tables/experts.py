@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 import pandas as pd
 
-MOST_LAYERS = 512
 MOST_EXPERTS = 2048
 
 EXPERT_COUNTS = {

@@ -3,9 +3,9 @@
 from vprof.analysis import thresholds
 from vprof.analysis.findings.evidence import Evidence
 from vprof.analysis.findings.finding import Finding
-from vprof.phrases import counted, figure, listed
+from vprof.phrases import RECORD_COMMAND, counted, figure, listed, shortened
 
-RECORD = "  vprof record -- vllm serve MODEL"
+RECORD = f"  {RECORD_COMMAND}"
 _NSYS = (
     "  VLLM_WORKER_MULTIPROC_METHOD=spawn nsys profile -t {trace},nvtx --trace-fork-before-exec=true"
     " --cuda-graph-trace=node vllm serve MODEL"
@@ -32,12 +32,7 @@ def no_gpu_work(evidence: Evidence) -> Finding | None:
         text += ": the server ran on CPU, stopped before any GPU work, or has workers that nsys did not follow."
         fix = f"The log still tells of the start. For steps on a GPU, record while it serves:\n{_record_again()}"
     else:
-        command = (
-            health.command
-            if len(health.command) <= _LONGEST_COMMAND
-            else health.command[: _LONGEST_COMMAND - 3] + "..."
-        )
-        text += f" of `{command}`." if command else "."
+        text += f" of `{shortened(health.command, _LONGEST_COMMAND)}`." if health.command else "."
         fix = (
             "Profile the server, not the client that sends it requests, and send requests while it"
             f" records:\n{_record_again()}"

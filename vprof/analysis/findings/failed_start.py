@@ -7,9 +7,9 @@ from vprof.analysis.findings.finding import Finding
 from vprof.analysis.startup.attempts import Attempt
 from vprof.analysis.startup.figures import same_error
 from vprof.analysis.startup.result import Start
-from vprof.analysis.startup.words import PHASE_WORDS, duration, during, place, shortened
+from vprof.analysis.startup.words import PHASE_WORDS, duration, during, place
 from vprof.catalog.failures import SIDE_EFFECTS, known_failure
-from vprof.phrases import counted, listed
+from vprof.phrases import counted, listed, shortened
 from vprof.tables.log import Line, Log
 
 MOST_FAILURES = 5  # different ones; the latest are told

@@ -2,10 +2,10 @@
 
 from vprof.analysis import thresholds
 from vprof.analysis.findings.evidence import Evidence
-from vprof.analysis.findings.finding import Finding
+from vprof.analysis.findings.finding import Finding, gain_percent
 from vprof.analysis.phases import Phase
 from vprof.analysis.steps import COMPUTE_ROWS
-from vprof.phrases import byte_size, counted, figure, listed, milliseconds
+from vprof.phrases import RECORD_COMMAND, byte_size, counted, figure, listed, milliseconds, step_noun
 
 _RDMA = (
     "Give each container the RDMA devices, then look for 'via NET/IB' in the log with NCCL_DEBUG=INFO:\n"
@@ -23,22 +23,18 @@ _LATE_FIXES = {
     "late launches": (
         "Give that worker a CPU core of its own: look for other busy processes, and for a CPU limit on its container."
     ),
-    "unknown": "Record more steps, with graphs traced by node, to see why:\n  vprof record -- vllm serve MODEL",
+    "unknown": f"Record more steps, with graphs traced by node, to see why:\n  {RECORD_COMMAND}",
 }
 
 
-def gain_percent(phase: Phase, saved_ms: float) -> float | None:
-    step_ms = phase.mean_step_ms or 0
-    return 100 * max(saved_ms, 0) / (step_ms - saved_ms) if step_ms > saved_ms else None
+def _gain(phase: Phase, saved_ms: float) -> float | None:
+    return gain_percent(phase.mean_step_ms or 0, saved_ms)
 
 
 def _host_gain(evidence: Evidence, phase: Phase) -> float | None:
     """With a host that keeps up, a step still takes the slowest rank's kernels and the transfers."""
-    joined = evidence.joined
-    steady = joined.steps.index[joined.steps["steady"] & (joined.steps["phase"] == phase.name)]
-    rows = joined.by_rank[joined.by_rank["step"].isin(steady)]
-    floor_ms = rows.groupby("rank")[[*COMPUTE_ROWS, "comm_transfer"]].mean().sum(axis=1).max()
-    return gain_percent(phase, (phase.mean_step_ms or 0) - floor_ms)
+    floor_ms = evidence.joined.budget_by_rank(phase.name)[[*COMPUTE_ROWS, "comm_transfer"]].sum(axis=1).max()
+    return _gain(phase, (phase.mean_step_ms or 0) - floor_ms)
 
 
 def eager_mode(evidence: Evidence, phase: Phase) -> Finding | None:
@@ -63,7 +59,7 @@ def host_bound(evidence: Evidence, phase: Phase) -> Finding | None:
     if not evidence.host_bound:
         return None
     text = (
-        f"The GPU waits for the CPU {milliseconds(phase.budget_ms['idle_host'])} of each {step_noun(phase)}"
+        f"The GPU waits for the CPU {milliseconds(phase.budget_ms['idle_host'])} of each {step_noun(phase.name)}"
         f" ({phase.share('idle_host'):.0%})."
     )
     if len(top := phase.host_activity.head(2)):
@@ -99,10 +95,10 @@ def late_rank(evidence: Evidence, phase: Phase) -> Finding | None:
         "unknown": "The capture does not show why.",
     }[late.cause]
     text = (
-        f"The other ranks wait {milliseconds(late.others_wait_ms)} of each {step_noun(phase)} for rank {late.rank}. "
-        f"{why} A faster link would not shorten that."
+        f"The other ranks wait {milliseconds(late.others_wait_ms)} of each {step_noun(phase.name)} for rank "
+        f"{late.rank}. {why} A faster link would not shorten that."
     )
-    return Finding("late-rank", "slow", text, _LATE_FIXES[late.cause], gain_percent(phase, late.others_wait_ms))
+    return Finding("late-rank", "slow", text, _LATE_FIXES[late.cause], _gain(phase, late.others_wait_ms))
 
 
 def socket_transport(evidence: Evidence, phase: Phase) -> Finding | None:
@@ -112,9 +108,9 @@ def socket_transport(evidence: Evidence, phase: Phase) -> Finding | None:
     spent = "transfers" if phase.budget_ms["comm_transfer"] else "collectives, with their waiting,"
     text = (
         f"NCCL runs over TCP sockets, not RDMA, and {spent} take {milliseconds(saved_ms)} of each"
-        f" {step_noun(phase)}.{_commonest_size(evidence)}"
+        f" {step_noun(phase.name)}.{_commonest_size(evidence)}"
     )
-    return Finding("socket-transport", "slow", text, _RDMA, gain_percent(phase, saved_ms))
+    return Finding("socket-transport", "slow", text, _RDMA, _gain(phase, saved_ms))
 
 
 def slow_transfer(evidence: Evidence, phase: Phase) -> Finding | None:
@@ -124,7 +120,7 @@ def slow_transfer(evidence: Evidence, phase: Phase) -> Finding | None:
     transfer_ms = phase.budget_ms["comm_transfer"]
     text = (
         f"Transfer between the ranks, apart from any waiting, takes {milliseconds(transfer_ms)} of each"
-        f" {step_noun(phase)} ({phase.share('comm_transfer'):.0%}).{_commonest_size(evidence)}"
+        f" {step_noun(phase.name)} ({phase.share('comm_transfer'):.0%}).{_commonest_size(evidence)}"
     )
     if comm.fused:
         text += " That includes the norms fused into the all-reduces."
@@ -136,7 +132,7 @@ def slow_transfer(evidence: Evidence, phase: Phase) -> Finding | None:
             "Fewer ranks, or larger batches, spend less of a step on this. To see what the link can do, add the output"
             " of nccl-tests' all_reduce_perf to:\n  vprof comm INPUT..."
         )
-    return Finding("slow-transfer", "slow", text, fix, gain_percent(phase, transfer_ms))
+    return Finding("slow-transfer", "slow", text, fix, _gain(phase, transfer_ms))
 
 
 def slower_than_link(evidence: Evidence, phase: Phase) -> Finding | None:
@@ -147,14 +143,14 @@ def slower_than_link(evidence: Evidence, phase: Phase) -> Finding | None:
     if worst["times_link"] < thresholds.SLOWER_THAN_LINK or evidence.joined.settings.transport == "NET/Socket":
         return None
     text = (
-        f"A {worst['operation']} of {byte_size(worst['bytes'])} takes {figure(worst['latency_us'])} us here, and"
+        f"One {worst['operation']} of {byte_size(worst['bytes'])} takes {figure(worst['latency_us'])} us here, and"
         f" {figure(worst['link_us'])} us in nccl-tests."
     )
     fix = (
         "Run nccl-tests inside the server's container, and compare the NCCL_ variables and the 'via NET/' lines of the"
         " two (NCCL_DEBUG=INFO)."
     )
-    return Finding("slower-than-link", "slow", text, fix, gain_percent(phase, phase.budget_ms["comm_transfer"]))
+    return Finding("slower-than-link", "slow", text, fix, _gain(phase, phase.budget_ms["comm_transfer"]))
 
 
 def expert_imbalance(evidence: Evidence, phase: Phase) -> Finding | None:
@@ -180,7 +176,7 @@ def expert_imbalance(evidence: Evidence, phase: Phase) -> Finding | None:
         "slow",
         text,
         fix,
-        gain_percent(phase, max(lost_ms, phase.budget_ms["comm_wait"]) if not late else lost_ms),
+        _gain(phase, max(lost_ms, phase.budget_ms["comm_wait"]) if not late else lost_ms),
     )
 
 
@@ -211,10 +207,6 @@ def stalls(evidence: Evidence) -> list[Finding]:
             )
             findings.append(Finding(name, "slow" if cause == "JIT" else "note", text, fix))
     return findings
-
-
-def step_noun(phase: Phase) -> str:
-    return "step" if phase.name == "unknown" else f"{phase.name} step"
 
 
 def _commonest_size(evidence: Evidence) -> str:

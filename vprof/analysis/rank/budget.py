@@ -8,11 +8,10 @@ import pandas as pd
 from vprof import intervals
 from vprof.analysis.rank.timeline import OP_ROLES, PAUSE_NS, Timeline, innermost_event
 from vprof.catalog.anchors import STALL_CALLS
-from vprof.catalog.markers import MARKERS
+from vprof.catalog.markers import MARKERS, PLUGIN_PREFIX
 from vprof.intervals import Array
+from vprof.phrases import shortened
 
-BUSY_ROWS = OP_ROLES
-IDLE_ROWS = ("idle_host", "idle_gpu")
 _HOST_SAMPLES = 4_000
 _LONGEST_NAME = 48
 _IN_THE_MODEL = "Python in the model runner"
@@ -96,5 +95,5 @@ def _doing(timeline: Timeline, times: Array, threads: Array) -> list[str]:
 def _activity(name: str) -> str:
     if any(marker.pattern.match(name) for marker in MARKERS[:-1]):
         return _IN_THE_MODEL
-    name = re.sub(r"^vprof/1 (\w+) .*", r"Python in \1", _SERIAL_NUMBERS.sub("", name[:200]))
-    return name if len(name) <= _LONGEST_NAME else f"{name[: _LONGEST_NAME - 3]}..."
+    name = re.sub(rf"^{PLUGIN_PREFIX}(\w+) .*", r"Python in \1", _SERIAL_NUMBERS.sub("", name[:200]))
+    return shortened(name, _LONGEST_NAME)

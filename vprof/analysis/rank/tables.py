@@ -36,7 +36,6 @@ class RankTables:
     moe: pd.DataFrame  # by step and layer: own nanoseconds of each of MOE_PARTS
     host_activity: pd.DataFrame
     launches: Launches
-    ranges: int
     context: int | None  # tokens in a mean decoding request, where the markers say
     span_ns: int  # from its first operation to its last
     outputs: dict[int, int]  # the plug-in's count of output tokens, by step number
@@ -65,7 +64,6 @@ def analyse_rank(events: Events, plan: RankPlan) -> RankTables:
         moe=_moe_layers(timeline, step_of),
         host_activity=host_activity(timeline, steps),
         launches=count_launches(timeline),
-        ranges=len(events.ranges),
         context=round(float(np.mean(contexts))) if contexts else None,
         span_ns=int(timeline.end[kept].max() - timeline.start[kept].min()) if kept.any() else 0,
         outputs={fields["n"]: fields["tokens"] for fields in outputs if fields and {"n", "tokens"} <= set(fields)},

@@ -40,7 +40,3 @@ def during(phase: str | None) -> str:
 
 def place(quote: Quote) -> str:
     return f"line {quote.line:,} of {quote.file}"
-
-
-def shortened(text: str, length: int = 160) -> str:
-    return text if len(text) <= length else text[: length - 3] + "..."

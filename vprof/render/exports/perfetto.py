@@ -47,7 +47,7 @@ def _seconds_before_zero(run: Answers) -> int:
     """Perfetto drops what has a negative time, and the host is at work before the first GPU operation."""
     earliest_ns = 0
     for member, shift_ns in zip(run.joined.members, run.joined.shifts, strict=True):
-        events = run.traced.traces[member.capture].events(member.process)
+        events = run.traced.events(member)
         firsts = [frame["start_ns"].iloc[0] for frame in (events.ops, events.calls, events.ranges) if len(frame)]
         earliest_ns = min([earliest_ns, *(int(first) + shift_ns for first in firsts)])
     return math.ceil(-earliest_ns / 1e9)

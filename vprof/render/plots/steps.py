@@ -7,7 +7,6 @@ import pandas as pd
 from matplotlib.axes import Axes
 
 from vprof.analysis.kernel_tables import KernelShares
-from vprof.analysis.steps import ROWS
 from vprof.analysis.typical_step import MOST_SLICES
 from vprof.errors import VprofError
 from vprof.phrases import milliseconds, step_noun
@@ -38,9 +37,7 @@ _WORTH_A_CLOSE_UP = 4 * _CLOSE_UP_SLICES
 def budget(run: Answers) -> Chart:
     joined, phase = run.joined, run.joined.main_phase
     if phase and phase.budget_ms:
-        steady = joined.steps.index[joined.steps["steady"] & (joined.steps["phase"] == phase.name)]
-        ms = joined.by_rank[joined.by_rank["step"].isin(steady)].groupby("rank")[list(ROWS)].mean()
-        ms = ms.rename("rank {}".format)
+        ms = joined.budget_by_rank(phase.name).rename("rank {}".format)
         title, unit = f"Where a {step_noun(phase.name)} goes", "ms of the mean step"
         reading = "Each bar is one rank's mean step. Each instant counts once, so the parts add up to the step."
     elif isinstance(run.kernels, KernelShares):

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from vprof.analysis.phases import Phase
 from vprof.catalog.roles import ROW_LABELS
-from vprof.phrases import counted, figure, milliseconds
+from vprof.phrases import counted, figure, milliseconds, step_noun
 from vprof.render.blocks import Bar, Bars, Block, Column, Table
 
 _TOO_SMALL = 0.0005
@@ -19,10 +19,11 @@ _BY_BATCH = (
 
 
 def steps_words(phase: Phase) -> str:
-    noun = "step" if phase.name == "unknown" else f"{phase.name} step"
     sizes = phase.by_batch["requests"]
     batch = f"{sizes.min()} to {sizes.max()}" if len(sizes) > 1 else phase.batch
-    return counted(phase.steps, noun) + (f" at batch {batch}" if batch and phase.name == "decode" else "")
+    return counted(phase.steps, step_noun(phase.name)) + (
+        f" at batch {batch}" if batch and phase.name == "decode" else ""
+    )
 
 
 def rate_words(phase: Phase) -> str:

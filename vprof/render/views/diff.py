@@ -4,7 +4,7 @@ import pandas as pd
 
 from vprof.analysis.diff import Diff
 from vprof.catalog.roles import ROW_LABELS
-from vprof.phrases import figure, milliseconds
+from vprof.phrases import figure, milliseconds, step_noun
 from vprof.render.blocks import Block, Column, Heading, Table, Text
 from vprof.render.views.serving import serving_diff_view
 from vprof.render.views.startup import startup_diff_view
@@ -60,7 +60,7 @@ def _change_words(phase: pd.Series) -> str:
     tokens = f" Tokens/s: {figure(rates.iloc[0])} to {figure(rates.iloc[1])}." if rates.notna().all() else ""
     if phase["phase"] == "benchmark":
         return f"In the benchmark the same work takes {direction}.{tokens}"
-    step = "A step" if phase["phase"] == "unknown" else f"A {phase['phase']} step"
+    step = f"A {step_noun(phase['phase'])}"
     within = "within" if abs(change) <= noise else "beyond"
     sure = "With one step, the noise is unknown." if pd.isna(noise) else f"That is {within} the noise of {noise:.1f}%."
     return (

@@ -1,7 +1,7 @@
 """MoE time from a trace, and expert load from routes."""
 
 from vprof.analysis.moe import Moe, MoeTime
-from vprof.phrases import counted, figure, listed, milliseconds
+from vprof.phrases import counted, figure, listed, milliseconds, step_noun
 from vprof.render.blocks import Block, Column, Heading, Table, Text
 from vprof.render.views.experts import experts_view
 
@@ -31,9 +31,7 @@ def moe_view(moe: Moe) -> list[Block]:
 
 
 def moe_time_view(time: MoeTime) -> list[Block]:
-    span = (
-        "the whole capture" if time.phase is None else "a step" if time.phase == "unknown" else f"a {time.phase} step"
-    )
+    span = "the whole capture" if time.phase is None else f"a {step_noun(time.phase)}"
     parts = listed(f"{part} {milliseconds(ms)}" for part, ms in time.parts_ms.items() if ms)
     blocks: list[Block] = [Text(f"{counted(time.layers, 'MoE layer')} in {span}: {parts}.", "strong")]
     if time.lost_ms is None:

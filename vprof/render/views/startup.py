@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import pandas as pd
 
 from vprof.analysis.startup import Start, Startup, StartupDiff
-from vprof.analysis.startup.words import ACTIVITY_WORDS, PHASE_WORDS, duration, during, place, shortened
-from vprof.phrases import byte_size, counted, figure, listed
+from vprof.analysis.startup.words import ACTIVITY_WORDS, PHASE_WORDS, duration, during, place
+from vprof.phrases import byte_size, counted, figure, listed, shortened
 from vprof.render.blocks import Bar, Bars, Block, Code, Column, Heading, Table, Text
 
 _LEAST_SHOWN_S = 0.05
