@@ -107,3 +107,18 @@ def test_help_imports_nothing_heavy():
     assert not {"numpy", "pandas", "pyarrow", "matplotlib"} & {
         line.split("|")[-1].strip() for line in outcome.err.splitlines()
     }
+
+
+def test_the_logs_settings_reach_the_other_analyses(samples, tmp_path):
+    (log := tmp_path / "server.log").write_text(
+        "INFO 05-01 10:00:00 [core.py:1] Initializing a V1 LLM engine (v0.32.0) with config: model='m', "
+        "tensor_parallel_size=4, quantization=fp8\n"
+        "INFO 05-01 10:00:05 [cuda_communicator.py:1] Using ['PYNCCL'] all-reduce backends (in dispatch order) "
+        "for group 'tp:0' out of potential backends: ['CUSTOM', 'PYNCCL'].\n"
+    )
+    model = (samples / "simulated-moe", "--gpu", "GB10")
+    logged, told = vprof_json("ceiling", *model, log), vprof_json("ceiling", *model, "--tp", 4, "--weights", "fp8")
+    assert logged["bytes_per_step"] == told["bytes_per_step"]
+    assert "the server's --quantization fp8" in " ".join(logged["assumptions"])
+    assert "only NCCL's all-reduce" in vprof("comm", samples / "simulated-tp4.sqlite", log).words
+    assert "only NCCL's all-reduce" not in vprof("comm", samples / "simulated-tp4.sqlite").words

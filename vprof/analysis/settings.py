@@ -14,6 +14,7 @@ _SHORT_FLAGS = {
     "pp": "pipeline_parallel_size",
     "dp": "data_parallel_size",
     "ep": "enable_expert_parallel",
+    "q": "quantization",
     "n": "nnodes",
     "sc": "speculative_config",
     "tp_size": "tensor_parallel_size",
@@ -35,11 +36,13 @@ class Settings:
     dp: int | None = None
     ep: int | None = None  # ranks that the experts are dealt among; 1 without expert parallelism
     eager: bool | None = None
+    quantization: str | None = None
     dtype: str | None = None
     kv_cache_dtype: str | None = None
     speculative: bool | None = None
     acceptance_length: float | None = None
     transport: str | None = None  # the slowest that NCCL's channels use: "NET/Socket", "NET/IB", "SHM" or "P2P"
+    all_reduce_backend: str | None = None  # the first in vLLM's order of choice, such as "CUSTOM" or "PYNCCL"
     nodes: int | None = None
     gpu: str | None = None
     weights_gib_per_rank: float | None = None  # of the rank that holds most
@@ -67,6 +70,7 @@ def read_settings(logs: Sequence[Log], command_line: str = "") -> Settings:
     ep = _count(attempt.value("expert_parallel", "size"))
     if ep is None and (expert_parallel := switch("enable_expert_parallel")) is not None:
         ep = tp and tp * (dp or 1) if expert_parallel else 1
+    backends = attempt.value("all_reduce", "backends")
     gpu = attempt.value("gpu", "gpu") or attempt.value("untuned", "gpu")
     return Settings(
         model=given.get("model"),
@@ -75,11 +79,13 @@ def read_settings(logs: Sequence[Log], command_line: str = "") -> Settings:
         dp=dp,
         ep=ep,
         eager=True if attempt.all("eager") else switch("enforce_eager"),
+        quantization=_named(given.get("quantization")),
         dtype=_named(given.get("dtype")),
         kv_cache_dtype=_named(given.get("kv_cache_dtype")),
         speculative=True if speculating else switch("speculative_config"),
         acceptance_length=speculating or None,
         transport=_transport(attempt),
+        all_reduce_backend=backends.split(",")[0].strip("' ") if backends else None,
         nodes=_nodes(attempt, given),
         gpu=gpu and gpu.replace("_", " "),
         weights_gib_per_rank=max((float(line.values["gib"]) for line in attempt.all("loaded")), default=None),

@@ -121,7 +121,7 @@ class Answers:
     def ceiling(self) -> Ceiling:
         """Raises VprofError, asking for what is missing."""
         return analyse_ceiling(
-            self.model, *ceiling_setup(self.options, self.joined, self.serving, self.documents.benches)
+            self.model, *ceiling_setup(self.options, self.joined, self.serving, self.documents.benches, self.model)
         )
 
     @cached_property

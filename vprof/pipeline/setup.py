@@ -11,6 +11,7 @@ from vprof.analysis.steps import ROWS, TokenHints
 from vprof.options import Options
 from vprof.pipeline.traces import Traced
 from vprof.tables.bench import Bench
+from vprof.tables.model import Model
 
 
 def settle(logged: Settings, options: Options, traced: Traced) -> Settings:
@@ -48,7 +49,7 @@ def token_hints(options: Options, settings: Settings, serving: Serving | None) -
 
 
 def ceiling_setup(
-    options: Options, joined: Joined, serving: Serving | None, benches: Sequence[Bench]
+    options: Options, joined: Joined, serving: Serving | None, benches: Sequence[Bench], model: Model | None
 ) -> tuple[Setup, Measured | None]:
     settings, decode = joined.settings, joined.phases["decode"]
     batch, acceptance, measured = options.batch, settings.acceptance_length, None
@@ -72,6 +73,10 @@ def ceiling_setup(
         measured = (
             Measured(benches[0].tokens_per_s_per_request, "the benchmark") if batch == benches[0].concurrency else None
         )
+    # vLLM can quantise a plain checkpoint as it loads it, which the config cannot show.
+    on_loading = (
+        not options.weights and settings.quantization == "fp8" and model and not model.config.get("quantization_config")
+    )
     setup = Setup(
         gpu=settings.gpu,
         bandwidth_gb_s=options.bandwidth,
@@ -80,7 +85,8 @@ def ceiling_setup(
         pp=settings.pp,
         batch=batch,
         context=options.context or joined.context,
-        weights=options.weights,
+        weights="fp8" if on_loading else options.weights,
+        weights_source="the server's --quantization" if on_loading else "--weights",
         kv_cache_dtype=settings.kv_cache_dtype,
         acceptance=acceptance,
         weights_gib_per_rank=settings.weights_gib_per_rank,

@@ -20,6 +20,7 @@ class Setup:
     batch: int | None = None  # that of the measured rate, where there is one
     context: int | None = None
     weights: str | None = None  # a data type that outranks the config's
+    weights_source: str = "--weights"
     kv_cache_dtype: str | None = None
     acceptance: float | None = None
     # From a log:

@@ -106,7 +106,11 @@ def _stored(model: Model, layout: Layout, setup: Setup) -> tuple[list[float], li
     kinds = sorted(set(dtypes), key=lambda dtype: dtype.bits)
     words = [
         f"The weights are {listed(map(_described, kinds))}, "
-        + (f"from --weights {setup.weights}." if chosen else "as the config says; if they are not, pass --weights.")
+        + (
+            f"from {setup.weights_source} {setup.weights}."
+            if chosen
+            else "as the config says; if they are not, pass --weights."
+        )
     ]
     unquantised = {weight.part for weight, dtype in zip(layout.weights, dtypes, strict=True) if dtype.bits >= 16}
     if kinds[0].bits < 16 and Part.HEAD in unquantised:

@@ -124,6 +124,8 @@ def slow_transfer(evidence: Evidence, phase: Phase) -> Finding | None:
     )
     if comm.fused:
         text += " That includes the norms fused into the all-reduces."
+    if joined.settings.all_reduce_backend == "PYNCCL":
+        text += " The log shows that vLLM has only NCCL's all-reduce here, and none of its own for small messages."
     hosts = {joined.captures[member.capture].host for member in joined.ranks}
     if len(hosts) > 1 and joined.settings.transport is None:
         fix = f"NCCL may have fallen back to TCP, which it does silently. {_RDMA}"

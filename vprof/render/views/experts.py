@@ -29,7 +29,7 @@ def experts_brief(load: ExpertLoad) -> list[Block]:
 def experts_view(load: ExpertLoad) -> list[Block]:
     blocks = experts_brief(load)
     if load.dense_layers:
-        blocks.append(Text(f"Dense layers, left out: {listed(load.dense_layers)}.", "muted"))
+        blocks.append(Text(f"Left out as dense: {listed(f'layer {layer}' for layer in load.dense_layers)}.", "muted"))
     layer_columns = [
         Column("layer", "layer", "d"),
         Column("hot_expert", "busiest expert", "d"),
