@@ -4,6 +4,7 @@ It needs VPROF_CORPUS, nsys, the dev extra and 12 GB of disk.
 """
 
 import argparse
+import compileall
 import os
 import platform
 import shutil
@@ -16,6 +17,7 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
+import vprof
 from benchmarks import inputs
 from vprof.nsys.find import find_nsys
 
@@ -91,6 +93,7 @@ def main() -> None:
     asked = parser.parse_args()
     corpus, nsys, work = Path(os.environ["VPROF_CORPUS"]), find_nsys(), asked.work.absolute()
     work.mkdir(exist_ok=True)
+    compileall.compile_dir(Path(vprof.__file__).parent, quiet=1)  # as pip does on installing
     bench = Bench(work, asked.repeats)
     described = Path("/proc/cpuinfo").read_text().splitlines() if sys.platform == "linux" else []
     processor = next((line.partition(": ")[2] for line in described if "model name" in line), platform.machine())

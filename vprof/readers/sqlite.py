@@ -17,6 +17,7 @@ from vprof.errors import VprofError
 
 SQLITE_MAGIC = b"SQLite format 3\0"
 _PIECE_ROWS = 200_000
+_BATCH_ROWS = 20_000  # the driver is slower on its first batch, in which it works out the types
 _MOST_PIECES = 2_000
 _MOST_THREADS = 8
 
@@ -73,7 +74,7 @@ class Database:
             adbc_driver_manager.AdbcConnection(database) as connection,
             adbc_driver_manager.AdbcStatement(connection) as statement,
         ):
-            statement.set_options(**{adbc_driver_sqlite.StatementOptions.BATCH_ROWS.value: str(_PIECE_ROWS)})
+            statement.set_options(**{adbc_driver_sqlite.StatementOptions.BATCH_ROWS.value: str(_BATCH_ROWS)})
             statement.set_sql_query(query)
             try:
                 return pa.RecordBatchReader.from_stream(statement.execute_query()[0]).read_all()

@@ -1,7 +1,7 @@
 """What an nsys export holds of a start: the program's output, and the work that a log does not name."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -27,6 +27,7 @@ _FILE_READS = ("pread*", "readv", "fread*")
 _COMPILERS = (
     r"(?:.*[/-])?(?:nvcc|cicc|ptxas|nvlink|cudafe\+\+|cc1|cc1plus|gcc|g\+\+|c\+\+|clang\+*|hipcc|ninja)(?:-\d+)?"
 )
+_RANGES_OF_A_START = (f"{PLUGIN_PREFIX}phase ", f"{PLUGIN_PREFIX}rank ", "ncclCommInit", "ncclCommSplit")
 _PHASE = re.compile(rf"{PLUGIN_PREFIX}phase name=(\w+)")
 _RANK = re.compile(rf"{PLUGIN_PREFIX}rank rank=(\d{{1,6}})")
 _LOCAL_TIME = re.compile(r"\d{4}-(0[1-9]|1[0-2])-(\d\d)[T ](\d\d):(\d\d):(\d\d)")
@@ -66,10 +67,12 @@ def read_embedded_logs(database: Path, label: str) -> list[Log]:
         return _logs(export, label)
 
 
-def read_startup_trace(database: Path, label: str) -> StartupTrace | None:
+def read_startup_trace(database: Path, label: str, names: Sequence[str] | None = None) -> StartupTrace | None:
+    """`names`: those of the capture's events, which may spare a search through millions of ranges."""
     with _opened(database, label) as export:
         origin_s = _origin_s(export)
-        calls, ranks, nccl = _ranges(export)
+        marked = names is None or any(name.startswith(_RANGES_OF_A_START) for name in names)
+        calls, ranks, nccl = _ranges(export) if marked else ([], {}, [])
         length_s = _length_s(export)
         shown = bool(calls) or _log_shows_start(export, origin_s, length_s)
         graph_ids = export.ids(*_GRAPH_CAPTURES)
@@ -151,7 +154,7 @@ def _log_shows_start(export: _Export, origin_s: float | None, length_s: float) -
 
 
 def _ranges(export: _Export) -> tuple[list[WorkerCall], dict[int, int], list[Busy]]:
-    globs = (f"{PLUGIN_PREFIX}phase *", f"{PLUGIN_PREFIX}rank *", "ncclCommInit*", "ncclCommSplit*")
+    globs = [f"{prefix}*" for prefix in _RANGES_OF_A_START]
     wanted = " OR ".join(f"text GLOB '{glob}'" for glob in globs)
     text = "text"
     if export.has("NVTX_EVENTS", "textId") and (ids := export.ids(*globs)) != "()":

@@ -136,26 +136,26 @@ class Store:
             self._index = msgspec.msgpack.decode(zlib.decompress((folder / "index").read_bytes()), type=_Index)
         except (FileNotFoundError, zlib.error):
             raise DamagedEntry from None
-        self.capture = self._index.capture
+        self.capture, self.names = self._index.capture, self._index.names
 
     def events(self, process: Process) -> Events:
         with ThreadPoolExecutor() as pool:
             tables = pool.map(self._table, TABLES, [process.pid] * 3, (process.device, NO_DEVICE, NO_DEVICE))
-            return Events(self._index.names, *tables)
+            return Events(self.names, *tables)
 
     def _table(self, table: str, pid: int, device: int) -> pd.DataFrame:
         columns = {
             name: self._column(_file_name(table, pid, device, name), dtype) for name, dtype in TABLES[table].items()
         }
-        start, end = columns["start_ns"], columns["end_ns"]
-        if (start[1:] <= start[:-1]).any():
-            order = np.argsort(start, kind="stable")
+        if (columns["start_ns"][1:] <= columns["start_ns"][:-1]).any():
+            order = np.argsort(columns["start_ns"], kind="stable")
+            start = columns["start_ns"] = columns["start_ns"][order]
             # Of two that begin together the longer goes first, as it holds the other.
-            tied = np.flatnonzero(np.diff(start[order]) == 0)
+            tied = np.flatnonzero(start[1:] == start[:-1])
             tied = np.union1d(tied, tied + 1)
-            order[tied] = order[tied][np.lexsort((-end[order[tied]], start[order[tied]]))]
-            for name, values in columns.items():
-                columns[name] = values[order]
+            order[tied] = order[tied][np.lexsort((-columns["end_ns"][order[tied]], start[tied]))]
+            for name in columns.keys() - {"start_ns"}:
+                columns[name] = columns[name][order]
         return pd.DataFrame(columns, copy=False)
 
     def _column(self, name: str, dtype: str) -> Array:

@@ -79,10 +79,10 @@ class Trace:
 
     def _survey(self) -> Survey:
         self.cache.trim()  # here too, as a Dask worker has a cache of its own
-        capture, label = self._with_store(lambda store: store.capture), self.source.label
+        (capture, names), label = self._with_store(lambda store: (store.capture, store.names)), self.source.label
         if self.kind in NSYS_KINDS:
             return self.with_database(
-                lambda path: Survey(capture, read_embedded_logs(path, label), read_startup_trace(path, label))
+                lambda path: Survey(capture, read_embedded_logs(path, label), read_startup_trace(path, label, names))
             )
         if self.kind == Kind.EXPORT:
             with open_export(self.source) as export:

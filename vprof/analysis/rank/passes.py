@@ -83,13 +83,25 @@ def _after_warming_up(launches: _Launches, begins: Array) -> Array:
 
 def _launches(timeline: Timeline, order: Array) -> _Launches:
     time = timeline.launch[order]
-    first = np.flatnonzero(np.diff(time, prepend=time[0] - 1))
+    is_first = np.append(True, time[1:] != time[:-1])
+    first = np.flatnonzero(is_first)
+    launch_of = np.zeros(len(timeline), np.int32)  # from 1, as some operations are left out
+    launch_of[order] = np.cumsum(is_first, dtype=np.int32)
 
-    def total(values: Array, dtype: type = np.int32) -> Array:
-        return np.add.reduceat(values[order], first, dtype=dtype)
+    def count(chosen: Array) -> Array:
+        counts = np.zeros(len(first) + 1, np.int32)
+        np.add.at(counts, launch_of[chosen], np.int32(1))
+        return counts[1:]
 
-    def any_of(values: Array) -> Array:
-        return np.logical_or.reduceat(values[order], first) if values.any() else np.zeros(len(first), bool)
+    def total_ns(chosen: Array) -> Array:
+        totals = np.zeros(len(first) + 1, np.int64)
+        np.add.at(totals, launch_of[chosen], timeline.end[chosen] - timeline.start[chosen])
+        return totals[1:]
+
+    def any_of(chosen: Array) -> Array:
+        found = np.zeros(len(first) + 1, bool)
+        found[launch_of[chosen]] = True
+        return found[1:]
 
     untraced = timeline.kind == OpKind.GRAPH
     verifies = any_of(timeline.of_type(lambda kind: kind.shows(Sign.VERIFIES)))
@@ -97,10 +109,10 @@ def _launches(timeline: Timeline, order: Array) -> _Launches:
         time=time[first],
         type_of=timeline.type_of[order[first]],
         size=np.diff(first, append=len(order)).astype(np.int32),
-        model=total(timeline.is_model & ~untraced),
-        attention=total(timeline.of_type(lambda kind: kind.detail.part == "core")),
-        untraced_ns=total((timeline.end - timeline.start) * untraced, np.int64),
-        model_ns=total((timeline.end - timeline.start) * timeline.is_model, np.int64) if verifies.any() else first[:0],
+        model=count(timeline.is_model & ~untraced),
+        attention=count(timeline.of_type(lambda kind: kind.detail.part == "core")),
+        untraced_ns=total_ns(untraced),
+        model_ns=total_ns(timeline.is_model & verifies.any()),
         is_graph=any_of(timeline.in_graph),
         prefills=any_of(timeline.of_type(lambda kind: kind.shows(Sign.PREFILLS))),
         verifies=verifies,

@@ -3,6 +3,7 @@
 import functools
 import re
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -52,8 +53,10 @@ class Timeline:
         self.role = self.of_type(lambda kind: OP_ROLES.index(kind.role), np.int8)
         self.is_comm: Array = self.role == OP_ROLES.index("comm")
         self.is_model = self.of_type(lambda kind: kind.is_model)
-        self.call, self.launch = _launches(events)
-        self.ownership = intervals.own_time(self.start, self.end, events.ops["stream"].to_numpy(), self.is_comm)
+        with ThreadPoolExecutor(1) as beside:
+            launches = beside.submit(_launches, events)
+            self.ownership = intervals.own_time(self.start, self.end, events.ops["stream"].to_numpy(), self.is_comm)
+        self.call, self.launch = launches.result()
         self._call_names = np.flatnonzero(np.bincount(events.calls["name"].to_numpy()))
         self.in_graph: Array = (self.kind == OpKind.GRAPH) | np.append(self.calls_named(GRAPH_LAUNCH), False)[self.call]
         # Where the GPU fell idle, and the operation that ended each gap.
@@ -77,10 +80,10 @@ class Timeline:
 
     def _host_waits(self) -> tuple[Array, Array, Array]:
         gap_start, following = self.gaps
-        call = self.call[following]
-        returned = np.append(self.events.calls["end_ns"].to_numpy(), np.iinfo(np.int64).min)[call]
-        late = np.flatnonzero(returned > gap_start)
-        return gap_start[late], np.minimum(returned[late], self.start[following[late]]), call[late]
+        call, returned = self.call[following], self.events.calls["end_ns"].to_numpy()
+        late = (call != NO_CALL) & (returned[call] > gap_start) if len(returned) else call != NO_CALL
+        call = call[late]
+        return gap_start[late], np.minimum(returned[call], self.start[following[late]]), call
 
 
 def _types(events: Events) -> tuple[list[OpType], Array]:
