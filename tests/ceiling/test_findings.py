@@ -44,6 +44,16 @@ def test_the_share_decides_the_finding(rate, expected):
     assert only_finding(logged(rate)).id == expected
 
 
+@pytest.mark.parametrize(
+    ("setup", "fits"),
+    [({}, False), ({"tp": 2}, True), ({"pp": 2}, True), ({"weights": "fp8"}, True), ({"gpu": "B300"}, True)],
+)
+def test_weights_that_cannot_fit_the_gpu_are_a_mismatch(setup, fits):
+    large = {**DENSE, "hidden_size": 10_000, "intermediate_size": 1_500_000}  # 180 GB
+    texts = [finding.text for finding in ceiling_findings(ceiling_of(large, **setup))]
+    assert ["180 GB of weights, and has no more than 128 GB" in text for text in texts] == [True] * (not fits)
+
+
 def test_nothing_is_found_without_a_measured_rate():
     assert ceiling_findings(ceiling_of(DENSE)) == []
 
@@ -136,7 +146,7 @@ def test_otherwise_a_log_alone_asks_for_the_config(rate, setup):
 
 def test_with_a_model_the_rate_is_told_before_the_start(corpus):
     summary = vprof_json("summarize", corpus / "logs/2spark-dsv4", corpus / "models/DeepSeek-V4-Flash", "--gpu", "GB10")
-    assert finding_ids(summary) == ["jit-stall", "below-ceiling", "silent-gap", "slow-weights", "startup-jit"]
+    assert finding_ids(summary) == ["below-ceiling", "jit-stall", "silent-gap", "slow-weights", "startup-jit"]
 
 
 def test_a_ceiling_in_steps_is_never_labelled_as_tokens():

@@ -37,6 +37,10 @@ def test_names_as_drivers_and_people_spell_them(name, gb_s):
     assert find_gpu(name).bandwidth_gb_s == gb_s
 
 
+def test_every_gpu_has_a_memory_size():
+    assert all(16 <= gpu.most_memory_gib <= 480 for gpu in GPUS)
+
+
 def test_every_name_that_is_offered_as_a_choice_finds_its_gpu():
     assert [find_gpu(gpu.name) for gpu in GPUS] == list(GPUS)
 

@@ -141,6 +141,7 @@ BAD = {
     "cut counts": (FILES["counts"][:-16], "last layer has 2 of 4 experts"),
     "terabytes of routes": (ROUTES.replace(b"(60, 3, 2), }" + b" " * 10, b"(600000000000, 3, 2), }"), "it claims"),
     "absurd config": (FILES["config"].replace(b": 64", b": 64000000000"), "hidden_size must be"),
+    "absurd head": (FILES["config"].replace(b"{", b'{"head_dim": 1e15,', 1), "head_dim must be"),
     "fenced": (b"```json\n" + FILES["bench"] + b"```", "code fence"),
     "code": (b"TOKENS, LAYERS, EXPERTS, TOP_K = 9, 3, 8, 2\nprint(TOKENS, LAYERS)\n", "is not a trace, a table"),
 }

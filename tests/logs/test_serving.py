@@ -83,5 +83,5 @@ def test_settings_from_a_command(command, expected):
 def test_the_log_outranks_the_command_and_the_target_its_drafter():
     config = "speculative_config=SpeculativeConfig(model='draft'), dtype=torch.float16, tensor_parallel_size=4, "
     settings = read_settings(logs_of(server(config=config)), "vllm serve other -tp 2")
-    assert (settings.model, settings.tp, settings.dtype, settings.speculative) == ("ours/tiny", 4, "float16", True)
+    assert (settings.model, settings.tp, settings.speculative) == ("ours/tiny", 4, True)
     assert (settings.weights_gib_per_rank, settings.capture_sizes[-1], settings.is_moe) == (10, 392, None)

@@ -1,4 +1,5 @@
 import os
+import resource
 import shlex
 import subprocess
 import sys
@@ -88,3 +89,13 @@ def test_the_script_needs_no_package_and_keeps_its_defaults_when_moved(tmp_path,
         assert words[-len(command) :] == command
         assert {"VPROF_SKIP=0", "VPROF_STEPS=7", f"PYTHONPATH={moved}/lib/vprof/plugin"} <= set(words)
         assert any(word.startswith(f"--output={moved}/vprof-") for word in words)
+
+
+def test_a_script_that_cannot_be_written_whole_leaves_nothing(tmp_path):
+    def small_files_only():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (5000, 5000))
+
+    command = [*VPROF, "record", "--script", tmp_path / "out"]
+    assert subprocess.run(command, preexec_fn=small_files_only, capture_output=True).returncode == 2
+    assert list((tmp_path / "out").iterdir()) == []
+    assert subprocess.run(command, capture_output=True).returncode == 0

@@ -37,7 +37,6 @@ class Settings:
     ep: int | None = None  # ranks that the experts are dealt among; 1 without expert parallelism
     eager: bool | None = None
     quantization: str | None = None
-    dtype: str | None = None
     kv_cache_dtype: str | None = None
     speculative: bool | None = None
     acceptance_length: float | None = None
@@ -80,7 +79,6 @@ def read_settings(logs: Sequence[Log], command_line: str = "") -> Settings:
         ep=ep,
         eager=True if attempt.all("eager") else switch("enforce_eager"),
         quantization=_named(given.get("quantization")),
-        dtype=_named(given.get("dtype")),
         kv_cache_dtype=_named(given.get("kv_cache_dtype")),
         speculative=True if speculating else switch("speculative_config"),
         acceptance_length=speculating or None,

@@ -12,9 +12,14 @@ class Gpu:
     bandwidth_gb_s: float
     also: str = ""  # other words that drivers and people add to the name
 
+    @property
+    def most_memory_gib(self) -> int:
+        """That of the largest model sold under this name. Makers write GB for GiB."""
+        return max(map(int, re.findall(r"(\d+)GB", f"{self.name} {self.also}")))
+
 
 GPUS = (
-    Gpu("GB10", 273),
+    Gpu("GB10", 273, "128GB"),
     Gpu("GB300", 8000, "NVL72 288GB"),
     Gpu("GB200", 8000, "NVL72 186GB 192GB"),
     Gpu("B300", 8000, "SXM AC PC 288GB"),

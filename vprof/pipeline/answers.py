@@ -34,7 +34,7 @@ from vprof.pipeline.inputs import gather
 from vprof.pipeline.setup import ceiling_setup, settle, token_hints
 from vprof.pipeline.traces import read_traces
 from vprof.tables.documents import Documents
-from vprof.tables.model import Model
+from vprof.tables.model import BadSize, Model
 
 _ADD_THE_MODEL = "To learn whether this is all that the hardware can do, add the model's folder or its config.json."
 
@@ -130,6 +130,8 @@ class Answers:
             # From a log alone it holds only for a dense model, which is worth saying only beside a measured rate.
             if self.model or self.ceiling.measured_tokens_per_s_per_request:
                 return self.ceiling
+        except BadSize:
+            raise
         except VprofError as error:
             return str(error)
         return _ADD_THE_MODEL

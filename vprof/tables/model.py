@@ -31,6 +31,10 @@ LARGEST_SIZE = 10**8
 _TEXT_MODEL = ("thinker_config", "text_config", "llm_config", "language_config")
 
 
+class BadSize(VprofError):
+    """The config is wrong, rather than incomplete or of a kind that vprof does not cover."""
+
+
 def tensor_frame(rows: Iterable[tuple[str, str, int]] = ()) -> pd.DataFrame:
     return pd.DataFrame(list(rows), columns=list(TENSORS)).astype(TENSORS)
 
@@ -92,9 +96,8 @@ class Config:
         if value is None or value in (0, -1):
             return None
         if not isinstance(value, int | float) or not 1 <= value <= LARGEST_SIZE or value % 1:
-            raise self.error(
-                f"{self._name(names)} must be a whole number from 1 to {LARGEST_SIZE:,}, not {value!r:.40}."
-            )
+            wanted = f"a whole number from 1 to {LARGEST_SIZE:,}"
+            raise BadSize(f"{self.label}: {self._name(names)} must be {wanted}, not {value!r:.40}.")
         return int(value)
 
     def need(self, *names: str) -> int:

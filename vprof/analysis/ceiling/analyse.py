@@ -102,6 +102,13 @@ def _mismatch(traffic: Traffic, setup: Setup, share: float | None, steps: pd.Dat
                 f"The log says that a rank loaded {byte_size(loaded)} of weights, "
                 f"where this config and setup give {byte_size(traffic.held_bytes)}."
             )
+    elif traffic.held_bytes and setup.gpu and not setup.bandwidth_gb_s:
+        gpu = find_gpu(setup.gpu)
+        if traffic.held_bytes > gpu.most_memory_gib * 2**30:
+            return (
+                f"Each {gpu.name} would hold {byte_size(traffic.held_bytes)} of weights, "
+                f"and has no more than {gpu.most_memory_gib} GB of memory."
+            )
     return None
 
 

@@ -8,6 +8,7 @@ from typing import Literal
 Kind = Literal["failure", "capture", "slow", "startup", "note"]
 _ORDER: tuple[Kind, ...] = ("failure", "capture", "slow", "startup", "note")
 _ORDER_FOR_THE_RATE: tuple[Kind, ...] = ("failure", "capture", "slow", "note", "startup")
+_PASSING = ("jit-stall",)  # slows some requests, but not the steady rate
 
 
 @dataclass(frozen=True)
@@ -28,4 +29,9 @@ def gain_percent(time: float, saved: float) -> float | None:
 def ranked(findings: Iterable[Finding], about_the_rate: bool = False) -> list[Finding]:
     """Someone who captured steps, or gave a model to set a rate against, is not asking about the start."""
     order = _ORDER_FOR_THE_RATE if about_the_rate else _ORDER
-    return sorted(findings, key=lambda item: (order.index(item.kind), -(item.gain_percent or item.saves_s or 0)))
+
+    def place(finding: Finding) -> tuple[int, float, bool]:
+        aside = about_the_rate and finding.id in _PASSING
+        return order.index("note" if aside else finding.kind), -(finding.gain_percent or finding.saves_s or 0), aside
+
+    return sorted(findings, key=place)

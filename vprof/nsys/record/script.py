@@ -2,6 +2,7 @@
 
 import argparse
 import shlex
+import shutil
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -23,23 +24,32 @@ def write_script(folder: Path, command: Sequence[str], window: Window, output: P
     """The options, and the command if there is one, become the script's defaults."""
     if command:
         check_command(command)
+    given = {"output": output, "nsys": nsys, "skip": window.skip, "steps": window.steps, "seconds": window.seconds}
+    options = [f"--{name}={value}" for name, value in given.items() if value is not None]
+    options += ["--startup"] * window.startup
+    options += [f"--default-command={shlex.join(command)}"] * bool(command)
     make_new_folder(folder)
-    package, copy = PLUGIN_FOLDER.parent, folder / "lib" / "vprof"
+    script = folder / "record.sh"
+    try:
+        _copy_recorder(folder / "lib")
+        script.write_text(_SCRIPT.format(options=shlex.join(options)))
+        script.chmod(0o755)
+    except BaseException:  # leave the folder empty, so that the same command can be run again
+        shutil.rmtree(folder / "lib", ignore_errors=True)
+        script.unlink(missing_ok=True)
+        raise
+    return script
+
+
+def _copy_recorder(lib: Path) -> None:
+    package, copy = PLUGIN_FOLDER.parent, lib / "vprof"
     for pattern in (*_COPIED, "plugin/*.dist-info/*"):
         for source in package.glob(pattern):
             target = copy / source.relative_to(package)
             target.parent.mkdir(parents=True, exist_ok=True)
             target.write_bytes(source.read_bytes())  # shutil would blame the source for a full disk
     (copy / "__init__.py").touch()
-    (copy.parent / "__main__.py").write_text(_MAIN)
-    given = {"output": output, "nsys": nsys, "skip": window.skip, "steps": window.steps, "seconds": window.seconds}
-    options = [f"--{name}={value}" for name, value in given.items() if value is not None]
-    options += ["--startup"] * window.startup
-    options += [f"--default-command={shlex.join(command)}"] * bool(command)
-    script = folder / "record.sh"
-    script.write_text(_SCRIPT.format(options=shlex.join(options)))
-    script.chmod(0o755)
-    return script
+    (lib / "__main__.py").write_text(_MAIN)
 
 
 def show_plan(plan: Plan) -> None:
