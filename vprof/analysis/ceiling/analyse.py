@@ -5,7 +5,7 @@ import pandas as pd
 from vprof.analysis.ceiling.result import Ceiling, Measured, Setup
 from vprof.analysis.ceiling.traffic import Traffic, logged_traffic, model_traffic
 from vprof.analysis.ceiling.waterfall import waterfall
-from vprof.catalog.gpus import find_gpu
+from vprof.catalog.gpus import Gpu, find_gpu
 from vprof.errors import VprofError
 from vprof.phrases import byte_size, figure, milliseconds
 from vprof.tables.model import Model
@@ -41,7 +41,7 @@ def analyse_ceiling(model: Model | None, setup: Setup, measured: Measured | None
         tokens_per_s=rate * (setup.batch or 1),
         step_ms=step_ms,
         quantised_tokens_per_s_per_request=rate * size / traffic.quantised_bytes if traffic.quantised_bytes else None,
-        gpu=gpu,
+        gpu=gpu.name if gpu else setup.gpu,
         bandwidth_gb_s=bandwidth,
         tp=setup.tp,
         batch=setup.batch or 1,
@@ -55,12 +55,13 @@ def analyse_ceiling(model: Model | None, setup: Setup, measured: Measured | None
         measured_tokens_per_s_per_request=measured.tokens_per_s_per_request if measured else None,
         measured_source=measured.source if measured else None,
         share_of_ceiling=share,
-        mismatch=_mismatch(traffic, setup, share, steps),
+        mismatch=_mismatch(traffic, setup, gpu, share, steps),
         waterfall=steps,
     )
 
 
-def _hardware(setup: Setup, needs_tp: bool) -> tuple[str | None, float]:
+def _hardware(setup: Setup, needs_tp: bool) -> tuple[Gpu | None, float]:
+    """With a bandwidth given, the GPU need not be in the catalog, and is not looked up."""
     missing = []
     if not setup.gpu and not setup.bandwidth_gb_s:
         missing.append("the GPU: pass --gpu NAME, such as --gpu GB10, or --bandwidth in GB/s")
@@ -69,9 +70,9 @@ def _hardware(setup: Setup, needs_tp: bool) -> tuple[str | None, float]:
     if missing:
         raise VprofError(f"The ceiling needs {'. It also needs '.join(missing)}.")
     if setup.bandwidth_gb_s:
-        return setup.gpu, setup.bandwidth_gb_s
+        return None, setup.bandwidth_gb_s
     gpu = find_gpu(setup.gpu or "")
-    return gpu.name, gpu.bandwidth_gb_s
+    return gpu, gpu.bandwidth_gb_s
 
 
 def _compare(
@@ -89,7 +90,9 @@ def _compare(
     )
 
 
-def _mismatch(traffic: Traffic, setup: Setup, share: float | None, steps: pd.DataFrame | None) -> str | None:
+def _mismatch(
+    traffic: Traffic, setup: Setup, gpu: Gpu | None, share: float | None, steps: pd.DataFrame | None
+) -> str | None:
     if share and share > 1:
         return f"The measured rate is {share:.0%} of the ceiling, which the memory cannot deliver."
     if steps is not None and steps["beyond_ms"].min() < -1e-6:
@@ -102,13 +105,11 @@ def _mismatch(traffic: Traffic, setup: Setup, share: float | None, steps: pd.Dat
                 f"The log says that a rank loaded {byte_size(loaded)} of weights, "
                 f"where this config and setup give {byte_size(traffic.held_bytes)}."
             )
-    elif traffic.held_bytes and setup.gpu and not setup.bandwidth_gb_s:
-        gpu = find_gpu(setup.gpu)
-        if traffic.held_bytes > gpu.most_memory_gib * 2**30:
-            return (
-                f"Each {gpu.name} would hold {byte_size(traffic.held_bytes)} of weights, "
-                f"and has no more than {gpu.most_memory_gib} GB of memory."
-            )
+    elif traffic.held_bytes and gpu and traffic.held_bytes > gpu.most_memory_gib * 2**30:
+        return (
+            f"Each {gpu.name} would hold {byte_size(traffic.held_bytes)} of weights, "
+            f"and has no more than {gpu.most_memory_gib} GB of memory."
+        )
     return None
 
 

@@ -88,15 +88,13 @@ def _launches(timeline: Timeline, order: Array) -> _Launches:
     launch_of = np.zeros(len(timeline), np.int32)  # from 1, as some operations are left out
     launch_of[order] = np.cumsum(is_first, dtype=np.int32)
 
-    def count(chosen: Array) -> Array:
-        counts = np.zeros(len(first) + 1, np.int32)
-        np.add.at(counts, launch_of[chosen], np.int32(1))
-        return counts[1:]
+    def total(chosen: Array, each: Array | np.int32) -> Array:
+        totals = np.zeros(len(first) + 1, each.dtype)
+        np.add.at(totals, launch_of[chosen], each)
+        return totals[1:]
 
     def total_ns(chosen: Array) -> Array:
-        totals = np.zeros(len(first) + 1, np.int64)
-        np.add.at(totals, launch_of[chosen], timeline.end[chosen] - timeline.start[chosen])
-        return totals[1:]
+        return total(chosen, timeline.end[chosen] - timeline.start[chosen])
 
     def any_of(chosen: Array) -> Array:
         found = np.zeros(len(first) + 1, bool)
@@ -109,8 +107,8 @@ def _launches(timeline: Timeline, order: Array) -> _Launches:
         time=time[first],
         type_of=timeline.type_of[order[first]],
         size=np.diff(first, append=len(order)).astype(np.int32),
-        model=count(timeline.is_model & ~untraced),
-        attention=count(timeline.of_type(lambda kind: kind.detail.part == "core")),
+        model=total(timeline.is_model & ~untraced, np.int32(1)),
+        attention=total(timeline.of_type(lambda kind: kind.detail.part == "core"), np.int32(1)),
         untraced_ns=total_ns(untraced),
         model_ns=total_ns(timeline.is_model & verifies.any()),
         is_graph=any_of(timeline.in_graph),

@@ -81,7 +81,8 @@ class Timeline:
     def _host_waits(self) -> tuple[Array, Array, Array]:
         gap_start, following = self.gaps
         call, returned = self.call[following], self.events.calls["end_ns"].to_numpy()
-        late = (call != NO_CALL) & (returned[call] > gap_start) if len(returned) else call != NO_CALL
+        late = call != NO_CALL
+        late[late] = returned[call[late]] > gap_start[late]
         call = call[late]
         return gap_start[late], np.minimum(returned[call], self.start[following[late]]), call
 
