@@ -1,6 +1,5 @@
 """The manual is true of the product, and leaves nothing public out."""
 
-import ast
 import re
 import shlex
 from pathlib import Path
@@ -9,6 +8,7 @@ import pytest
 
 import vprof
 from tests.support.cli import vprof as command
+from tests.support.source import finding_homes
 from tests.test_public_surface import commands
 
 ROOT = Path(__file__).parent.parent
@@ -66,17 +66,9 @@ def test_every_command_and_flag_is_documented():
 
 
 def test_every_finding_is_documented():
-    ids = set()
-    for path in (ROOT / "vprof/analysis/findings").glob("*.py"):
-        for node in ast.walk(ast.parse(path.read_text())):
-            is_finding = isinstance(node, ast.Call) and getattr(node.func, "id", "") == "Finding"
-            candidates = ast.walk(node.args[0]) if is_finding else node.elts[:1] if isinstance(node, ast.Tuple) else []
-            words = (
-                item.value for item in candidates if isinstance(item, ast.Constant) and isinstance(item.value, str)
-            )
-            ids.update(word for word in words if re.fullmatch(r"[a-z]+(-[a-z]+)+", word))
-    assert {"late-rank", "jit-stall", "server-crashed"} <= ids
-    assert sorted(name for name in ids - {"steps-unpaired", "ends-disagree"} if f"`{name}`" not in MANUAL) == []
+    ids = finding_homes()
+    assert {"late-rank", "jit-stall", "server-crashed", "stall"} <= set(ids)
+    assert sorted(name for name in ids if f"`{name}`" not in MANUAL) == []
 
 
 def test_every_public_name_is_documented():

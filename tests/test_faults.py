@@ -17,7 +17,7 @@ from tests.support.cli import vprof as command
 from tests.support.cli import vprof_process
 from tests.support.dask_cluster import DaskCluster
 from vprof import VprofError, progress
-from vprof.pipeline import workers
+from vprof.run import workers
 
 ENDLESS_READ = """
 import signal, threading, vprof.readers.traces, vprof.cli.main

@@ -1,127 +1,139 @@
 """The front door: load(), Run, scaling(), diff() and recipe()."""
 
+import itertools
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Executor
 from contextlib import nullcontext
 from functools import cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from vprof.analysis.ceiling import Ceiling
-from vprof.analysis.comm.report import Comm, no_comm
-from vprof.analysis.diff import Diff
-from vprof.analysis.findings.finding import Finding
-from vprof.analysis.moe import Moe
-from vprof.analysis.result import Result
-from vprof.analysis.scaling import Scaling
-from vprof.analysis.startup import Startup, analyse_startup
-from vprof.analysis.summary import Summary, budget_frame
-from vprof.options import Options, parse_window
-from vprof.pipeline import compare, frames
-from vprof.pipeline.answers import Answers
-from vprof.render.terminal import as_text
-from vprof.render.views.results import view_of
+from vprof.finding import Finding
+from vprof.result import Result, json_keys, plain
+from vprof.run import frames
+from vprof.run.loaded import LoadedRun, load_run
+from vprof.run.options import Options, parse_window
+from vprof.topics import TOPICS, Listed
+from vprof.topics.diff.analysis import Diff, analyse_diff
+from vprof.topics.scaling.analysis import Scaling, analyse_scaling
+from vprof.topics.steps.analysis import steps_of
+from vprof.topics.summary.analysis import Summary, summary_of
+from vprof.topics.summary.view import summary_view
+from vprof.topics.together import findings_of, topic_tables
+from vprof.topics.topic import Answer
+from vprof.trace.step_tables import budget_frame
 
 PathLike = str | os.PathLike[str]
 
 
 class Run:
-    """One run of a server. Make it with `load()`. Times are nanoseconds from its first GPU operation."""
+    """One run of a server. Make it with `load()`. Times are nanoseconds from its first GPU operation.
 
-    def __init__(self, answers: Answers) -> None:
-        self._answers = answers
+    It also has a method for each topic, such as `comm()` and `startup()`, which returns that topic's result.
+    """
+
+    def __init__(self, run: LoadedRun) -> None:
+        self._run = run
 
     def __repr__(self) -> str:
-        return f"<vprof.Run of {self._answers.label}>"
+        return f"<vprof.Run of {self._run.label}>"
 
     def _repr_html_(self) -> str:
-        return _as_html(self.summary())
+        from vprof.render.html.markup import as_html
+
+        return as_html(summary_view(self.summary()))
+
+    if TYPE_CHECKING:
+
+        def __getattr__(self, topic: str) -> Callable[[], Any]:
+            """Stands for the topics' methods, which are added below."""
 
     @cached_property
     def ranks(self) -> pd.DataFrame:
         """One row for each process and GPU that ran kernels or graphs."""
-        return frames.whole_frame(self._answers, "ranks")
+        return frames.whole_frame(self._run, "ranks")
 
     @cached_property
     def kernels(self) -> pd.DataFrame:
         """One row for each kernel, with its role, own time and step."""
-        return frames.whole_frame(self._answers, "kernels")
+        return frames.whole_frame(self._run, "kernels")
 
     @cached_property
     def graphs(self) -> pd.DataFrame:
         """One row for each CUDA graph replay whose kernels were not traced."""
-        return frames.whole_frame(self._answers, "graphs")
+        return frames.whole_frame(self._run, "graphs")
 
     @cached_property
     def memcpys(self) -> pd.DataFrame:
         """One row for each copy and set."""
-        return frames.whole_frame(self._answers, "memcpys")
+        return frames.whole_frame(self._run, "memcpys")
 
     @cached_property
     def api_calls(self) -> pd.DataFrame:
         """One row for each CUDA call."""
-        return frames.whole_frame(self._answers, "api_calls")
+        return frames.whole_frame(self._run, "api_calls")
 
     @cached_property
     def nvtx(self) -> pd.DataFrame:
         """One row for each NVTX range or mark, or each of PyTorch's annotations and operators."""
-        return frames.whole_frame(self._answers, "nvtx")
+        return frames.whole_frame(self._run, "nvtx")
 
     @cached_property
     def collectives(self) -> pd.DataFrame:
         """One row for each collective and rank, split into transfer and waiting."""
-        return frames.whole_frame(self._answers, "collectives")
+        return frames.whole_frame(self._run, "collectives")
 
     def steps(self) -> pd.DataFrame:
         """One row for each step, with its phase, tokens and budget."""
-        return self._answers.steps.steps.copy()
+        return steps_of(self._run).steps.copy()
 
     def budget(self) -> pd.DataFrame:
         """The mean steady step of each phase, by budget row."""
-        return budget_frame(self._answers.joined.phases)
+        return budget_frame(self._run.trace.phases)
 
     def findings(self) -> pd.DataFrame:
         """What is wrong and what to do, in the order to do it."""
-        frame = pd.DataFrame(map(vars, self._answers.findings), columns=list(Finding.__annotations__))
+        frame = pd.DataFrame(plain(findings_of(self._run)), columns=json_keys(Finding))
         return frame.astype({"gain_percent": float, "saves_s": float})
 
     def summary(self) -> Summary:
         """The whole answer."""
-        return self._answers.summary
-
-    def comm(self) -> Comm:
-        """Transfer and waiting by rank, phase and size, and who is late."""
-        return self._answers.comm or no_comm()
-
-    def moe(self) -> Moe:
-        """MoE time by layer and rank from a trace, and expert load from routes."""
-        return self._answers.moe or Moe(None, None)
-
-    def startup(self) -> Startup:
-        """Each start's timeline and outcome."""
-        return self._answers.startup or analyse_startup([])
-
-    def ceiling(self) -> Ceiling:
-        """The most tokens/s that memory bandwidth allows. Raises VprofError to ask for what is missing."""
-        return self._answers.ceiling
+        return summary_of(self._run)
 
     def sql(self, query: str, parameters: Iterable[object] = ()) -> pd.DataFrame:
         """A SQLite query over tables named as the frames are, and `steps` and `budget`; `?` takes a parameter."""
         from vprof.render.exports import tables
 
-        named = [name for name in frames.FRAMES if re.search(rf"\b({name}|sqlite_\w+)\b", query, re.IGNORECASE)]
-        pieces = (
-            (name, frame.drop(columns="process", errors="ignore"))
-            for name, frame in frames.pieces(self._answers, named)
+        of_topics = topic_tables()
+        names = [*frames.FRAMES, *of_topics]
+        named = [name for name in names if re.search(rf"\b({name}|sqlite_\w+)\b", query, re.IGNORECASE)]
+        pieces = itertools.chain(
+            ((name, frame.drop(columns="process", errors="ignore")) for name, frame in frames.pieces(self._run, named)),
+            ((name, make(self._run)) for name, make in of_topics.items() if name in named),
         )
-        return tables.query(pieces, query, parameters, frames.FRAMES)
+        return tables.query(pieces, query, parameters, names)
 
     def table(self, name: str) -> pd.DataFrame:
         """Any table of nsys's own export, as nsys wrote it."""
-        return frames.nsys_table(self._answers, name)
+        return frames.nsys_table(self._run, name)
+
+
+def _topic_method(listed: Listed, answer: Answer[Any]) -> Callable[[Run], Result]:
+    def method(self: Run) -> Result:
+        return answer.analyse(self._run)
+
+    method.__name__, method.__qualname__, method.__doc__ = listed.name, f"Run.{listed.name}", listed.help
+    return method
+
+
+for _listed in TOPICS:
+    # `steps` and `kernels` are frames on a Run.
+    if (_answer := _listed.topic.answer) and not hasattr(Run, _listed.name):
+        setattr(Run, _listed.name, _topic_method(_listed, _answer))
 
 
 def load(
@@ -147,17 +159,17 @@ def load(
         nsys=None if nsys is None else Path(nsys),
         no_cache=no_cache,
     )
-    return Run(Answers([os.fspath(path) for path in inputs], options, executor))
+    return Run(load_run([os.fspath(path) for path in inputs], options, executor))
 
 
 def scaling(runs: Sequence[Run | PathLike], tp_sizes: Sequence[int] | None = None) -> Scaling:
     """Speed-up and efficiency by tensor-parallel size, and the shortfall by budget row."""
-    return compare.scale([answers_of(run) for run in runs], tp_sizes)
+    return analyse_scaling([loaded_run(run) for run in runs], tp_sizes)
 
 
 def diff(before: Run | PathLike, after: Run | PathLike) -> Diff:
     """What changed, by phase, budget row and kernel, or by phase of the start."""
-    return compare.compare(answers_of(before), answers_of(after))
+    return analyse_diff(loaded_run(before), loaded_run(after))
 
 
 def recipe(
@@ -169,26 +181,13 @@ def recipe(
     dask: str | None = None,
 ) -> dict[str, pd.DataFrame]:
     """The tables of one of NVIDIA's `nsys recipe`s, by name. `output` is a new folder in which to keep its files."""
-    from vprof.pipeline.recipes import recipe_tables
     from vprof.render.output import whole_output
+    from vprof.run.recipes import recipe_tables
 
     paths = [os.fspath(path) for path in inputs]
     with nullcontext() if output is None else whole_output(Path(output), map(Path, paths), folder=True) as draft:
         return recipe_tables(name, paths, arguments, draft, None if nsys is None else Path(nsys), dask)
 
 
-def answers_of(run: Run | PathLike) -> Answers:
-    return (run if isinstance(run, Run) else load(run))._answers
-
-
-def _as_html(result: Result) -> str:
-    from vprof.render.html.markup import as_html
-
-    return as_html(view_of(result))
-
-
-# Results know nothing of rendering, so it is here that they learn to show themselves.
-_DISPLAY = {"__repr__": lambda result: as_text(view_of(result)), "_repr_html_": _as_html}
-for _kind in Result.__subclasses__():  # each has a dataclass's own repr, which would hide one on Result
-    for _name, _method in _DISPLAY.items():
-        setattr(_kind, _name, _method)
+def loaded_run(run: Run | PathLike) -> LoadedRun:
+    return (run if isinstance(run, Run) else load(run))._run

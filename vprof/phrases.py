@@ -45,3 +45,9 @@ def shortened(text: str, length: int = 160) -> str:
 
 def step_noun(phase: str | None) -> str:
     return "step" if phase == "unknown" else f"{phase} step"
+
+
+def duration(seconds: float) -> str:
+    if seconds >= 600:
+        return f"{seconds:,.0f} s ({seconds / 60:,.0f} min)"
+    return f"{seconds:.1f} s" if 0 < seconds < 9.95 and seconds % 1 else f"{seconds:.0f} s"

@@ -11,17 +11,26 @@ from matplotlib.axes import Axes
 from matplotlib.patches import Patch
 from matplotlib.transforms import ScaledTranslation
 
-from vprof.analysis.diff import Diff
-from vprof.analysis.scaling import Scaling
-from vprof.api import Run, answers_of
+from vprof.api import Run, loaded_run
 from vprof.errors import VprofError
-from vprof.pipeline.answers import Answers
-from vprof.render.plots import comm as _comm
-from vprof.render.plots import compare as _compare
-from vprof.render.plots import model as _model
-from vprof.render.plots import startup as _startup
-from vprof.render.plots import steps as _steps
-from vprof.render.plots.chart import Chart
+from vprof.render.chart import Chart, NoChart
+from vprof.run.loaded import LoadedRun
+from vprof.topics.ceiling.analysis import ceiling_of
+from vprof.topics.ceiling.charts import ceiling_chart
+from vprof.topics.comm.analysis import comm_of
+from vprof.topics.comm.charts import comm_chart, latency_chart
+from vprof.topics.diff.analysis import Diff
+from vprof.topics.diff.charts import main_change_chart
+from vprof.topics.moe.analysis import moe_of
+from vprof.topics.moe.charts import experts_chart
+from vprof.topics.scaling.analysis import Scaling
+from vprof.topics.scaling.charts import shortfall_chart, speedup_chart
+from vprof.topics.serving.charts import serving_chart
+from vprof.topics.startup.analysis import startup_of
+from vprof.topics.startup.charts import startup_chart
+from vprof.topics.steps.analysis import budgets_of, steps_of
+from vprof.topics.steps.charts import budget_chart, step_times_chart, timeline_charts
+from vprof.topics.steps.typical import typical_step
 
 __all__ = [
     "budget",
@@ -45,62 +54,62 @@ _KEY_COLUMN_IN, _KEY_ROW_IN = 2.5, 0.22
 
 def budget(run: Run, ax: Axes | None = None) -> Axes:
     """Each rank's mean step by budget row; without steps, its busy time by role."""
-    return _of_run(_steps.budget, run, ax)
+    return _of_run(lambda loaded: budget_chart(budgets_of(loaded)), run, ax)
 
 
 def step_times(run: Run, ax: Axes | None = None) -> Axes:
     """Step time through the run, with stalls marked."""
-    return _of_run(_steps.step_times, run, ax)
+    return _of_run(lambda loaded: step_times_chart(steps_of(loaded)), run, ax)
 
 
 def step(run: Run, ax: Axes | None = None) -> Axes:
     """One typical step, all ranks on one clock. For a close-up, call `set_xlim` with milliseconds."""
-    return _of_run(lambda answers: _steps.timeline(answers)[0], run, ax)
+    return _of_run(lambda loaded: timeline_charts(typical_step(loaded))[0], run, ax)
 
 
 def comm(run: Run, ax: Axes | None = None) -> Axes:
     """Transfer and waiting by rank."""
-    return _of_run(_comm.comm, run, ax)
+    return _of_run(lambda loaded: comm_chart(comm_of(loaded), loaded.trace.main_phase), run, ax)
 
 
 def latency(run: Run, ax: Axes | None = None) -> Axes:
     """Transfer time by message size, beside nccl-tests' if that is among the inputs."""
-    return _of_run(_comm.latency, run, ax)
+    return _of_run(lambda loaded: latency_chart(comm_of(loaded), loaded.documents.links), run, ax)
 
 
 def experts(run: Run, ax: Axes | None = None) -> Axes:
     """Load by layer and expert."""
-    return _of_run(_model.experts, run, ax)
+    return _of_run(lambda loaded: experts_chart(moe_of(loaded).experts), run, ax)
 
 
 def ceiling(run: Run, ax: Axes | None = None) -> Axes:
     """The steps down from the ceiling to the measured rate."""
-    return _of_run(_model.ceiling, run, ax)
+    return _of_run(lambda loaded: ceiling_chart(ceiling_of(loaded)), run, ax)
 
 
 def serving(run: Run, ax: Axes | None = None) -> Axes:
     """Tokens/s through a log."""
-    return _of_run(_steps.serving, run, ax)
+    return _of_run(lambda loaded: serving_chart(loaded.log.serving), run, ax)
 
 
 def startup(run: Run, ax: Axes | None = None) -> Axes:
     """The timeline of the last start that got ready, else of the one that ran longest."""
-    return _of_run(_startup.startup, run, ax)
+    return _of_run(lambda loaded: startup_chart(startup_of(loaded)), run, ax)
 
 
 def scaling(result: Scaling, ax: Axes | None = None) -> Axes:
     """Speed-up by tensor-parallel size, beside the ideal."""
-    return _draw(_compare.speedup(_checked(result, Scaling, "scaling")), result.simulated, ax)
+    return _draw(speedup_chart(_checked(result, Scaling, "scaling")), result.simulated, ax)
 
 
 def shortfall(result: Scaling, ax: Axes | None = None) -> Axes:
     """A step's budget at each tensor-parallel size, beside the ideal."""
-    return _draw(_compare.shortfall(_checked(result, Scaling, "scaling")), result.simulated, ax)
+    return _draw(shortfall_chart(_checked(result, Scaling, "scaling")), result.simulated, ax)
 
 
 def diff(result: Diff, ax: Axes | None = None) -> Axes:
     """The change by budget row, in decode if both runs hold it; for two logs, by phase of the start."""
-    return _draw(_compare.main_change(_checked(result, Diff, "diff")), result.simulated, ax)
+    return _draw(main_change_chart(_checked(result, Diff, "diff")), result.simulated, ax)
 
 
 def _checked(given: object, wanted: type[_T], maker: str) -> _T:
@@ -109,12 +118,16 @@ def _checked(given: object, wanted: type[_T], maker: str) -> _T:
     raise VprofError(f"This plot takes what vprof.{maker}() returns, not a {type(given).__name__}.")
 
 
-def _of_run(make: Callable[[Answers], Chart], run: Run, ax: Axes | None) -> Axes:
-    answers = answers_of(_checked(run, Run, "load"))
-    return _draw(make(answers), answers.joined.simulated, ax)
+def _of_run(make: Callable[[LoadedRun], Chart | NoChart], run: Run, ax: Axes | None) -> Axes:
+    loaded = loaded_run(_checked(run, Run, "load"))
+    if isinstance(chart := make(loaded), NoChart):
+        raise VprofError(f"{loaded.label}: {chart.reason}")
+    return _draw(chart, loaded.trace.simulated, ax)
 
 
-def _draw(chart: Chart, simulated: bool, ax: Axes | None) -> Axes:
+def _draw(chart: Chart | NoChart, simulated: bool, ax: Axes | None) -> Axes:
+    if isinstance(chart, NoChart):
+        raise VprofError(chart.reason)
     if ax is None:
         # Only here, since pyplot chooses a backend.
         from matplotlib import pyplot

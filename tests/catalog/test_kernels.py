@@ -3,7 +3,8 @@ import re
 import pytest
 
 from vprof.catalog import kernel_patterns
-from vprof.catalog.kernels import KernelClass, classify, short_name
+from vprof.catalog.kernel_names import short_name
+from vprof.catalog.kernels import KernelClass, classify
 from vprof.catalog.roles import ROLES, ROW_LABELS
 
 CUTLASS = "void cutlass::device_kernel<cutlass::gemm::kernel::GemmUniversal<{}, Epilogue<Sm90RowBroadcast>>>(Params)"

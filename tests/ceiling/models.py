@@ -2,8 +2,9 @@
 
 import json
 
-from vprof.analysis.ceiling import Setup, analyse_ceiling
+from vprof.deployment import Deployment
 from vprof.tables.model import Model
+from vprof.topics.ceiling.analysis import analyse_ceiling
 
 DENSE = {
     "hidden_size": 100,
@@ -27,7 +28,7 @@ ROUTERS = 2 * 100 * 8
 
 def ceiling_of(config, measured=None, **setup):
     model = config if isinstance(config, Model) else Model("config.json", json.dumps(config))
-    return analyse_ceiling(model, Setup(**{"gpu": "GB10", "tp": 1, **setup}), measured)
+    return analyse_ceiling(model, Deployment(**{"gpu": "GB10", "tp": 1, **setup}), measured)
 
 
 def bytes_of(config, **setup):

@@ -1,17 +1,18 @@
 import json
-from types import SimpleNamespace
 
 import pytest
 from matplotlib.figure import Figure
 
 from tests.ceiling.models import DENSE, MOE, ceiling_of
 from tests.support.cli import finding_ids, vprof_json
-from vprof.analysis.ceiling import Measured, Setup, analyse_ceiling
-from vprof.analysis.findings.ceiling import ceiling_findings
+from vprof.deployment import Deployment
 from vprof.errors import VprofError
-from vprof.render.plots import model as plots
 from vprof.render.terminal import as_text
-from vprof.render.views.ceiling import ceiling_brief, ceiling_view
+from vprof.topics.ceiling.analysis import analyse_ceiling
+from vprof.topics.ceiling.charts import ceiling_chart
+from vprof.topics.ceiling.findings import ceiling_finding
+from vprof.topics.ceiling.measured import Measured
+from vprof.topics.ceiling.view import ceiling_brief, ceiling_view
 
 # The dense model's 728 kB then take 10 ms: a ceiling of 100 tokens/s.
 SLOW_MEMORY = 0.0728
@@ -29,11 +30,12 @@ def logged(rate, config=DENSE, **setup):
 
 def from_log_alone(rate, **setup):
     size = {"weights_gib_per_rank": 27.3e9 / 2**30}
-    return analyse_ceiling(None, Setup(gpu="GB10", **{**size, **setup}), Measured(rate, "the log"))
+    return analyse_ceiling(None, Deployment(gpu="GB10", **{**size, **setup}), Measured(rate, "the log"))
 
 
 def only_finding(ceiling):
-    (finding,) = ceiling_findings(ceiling)
+    finding = ceiling_finding(ceiling)
+    assert finding
     return finding
 
 
@@ -50,19 +52,19 @@ def test_the_share_decides_the_finding(rate, expected):
 )
 def test_weights_that_cannot_fit_the_gpu_are_a_mismatch(setup, fits):
     large = {**DENSE, "hidden_size": 10_000, "intermediate_size": 1_500_000}  # 180 GB
-    texts = [finding.text for finding in ceiling_findings(ceiling_of(large, **setup))]
+    texts = [finding.text] if (finding := ceiling_finding(ceiling_of(large, **setup))) else []
     assert ["180 GB of weights, and has no more than 128 GB" in text for text in texts] == [True] * (not fits)
 
 
 def test_nothing_is_found_without_a_measured_rate():
-    assert ceiling_findings(ceiling_of(DENSE)) == []
+    assert ceiling_finding(ceiling_of(DENSE)) is None
 
 
 def test_near_the_ceiling_only_fixes_that_apply_are_named():
     fix = only_finding(logged(80)).fix
     assert all(words in fix for words in ("Fewer bytes", "for a ceiling of 356", "Batching", '"ngram"'))
     assert '"mtp"' in only_finding(logged(80, {**DENSE, "num_nextn_predict_layers": 1})).fix
-    assert "Speculation" not in only_finding(logged(160, acceptance=2)).fix
+    assert "Speculation" not in only_finding(logged(160, acceptance_length=2)).fix
     assert "Batching" not in only_finding(logged(80, batch=256)).fix
     assert "--kv-cache-dtype fp8" in only_finding(logged(40, context=4550)).fix
 
@@ -123,7 +125,7 @@ def test_the_logs_size_checks_the_config(loaded, expected):
 
 def test_speculation_of_unknown_yield_is_not_compared():
     ceiling = logged(80, speculative=True)
-    assert ceiling_findings(ceiling) == []
+    assert ceiling_finding(ceiling) is None
     assert "--acceptance" in as_text(ceiling_brief(ceiling))
 
 
@@ -137,7 +139,7 @@ def test_a_log_alone_gives_a_dense_models_ceiling():
 
 @pytest.mark.parametrize(
     ("rate", "setup"),
-    [(8, {"is_moe": True}), (8, {"model_name": "org/Novel-30B-A3B"}), (30, {}), (8, {"weights_gib_per_rank": None})],
+    [(8, {"is_moe": True}), (8, {"model": "org/Novel-30B-A3B"}), (30, {}), (8, {"weights_gib_per_rank": None})],
 )
 def test_otherwise_a_log_alone_asks_for_the_config(rate, setup):
     with pytest.raises(VprofError, match=r"config\.json"):
@@ -153,5 +155,5 @@ def test_a_ceiling_in_steps_is_never_labelled_as_tokens():
     ceiling = traced(setup={"speculative": True}, gemm=15, idle_host=5)
     assert "steps/s after" in as_text(ceiling_view(ceiling))
     ax = Figure().add_subplot()
-    plots.ceiling(SimpleNamespace(ceiling=ceiling)).draw(ax)
+    ceiling_chart(ceiling).draw(ax)
     assert ax.get_xlabel() == "steps/s"

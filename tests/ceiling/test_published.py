@@ -1,10 +1,10 @@
 import pytest
 
 from tests.ceiling.models import ceiling_of
-from vprof.analysis.ceiling import Measured
-from vprof.analysis.findings.ceiling import ceiling_findings
 from vprof.readers.model import read_model
 from vprof.readers.source import Source
+from vprof.topics.ceiling.findings import ceiling_finding
+from vprof.topics.ceiling.measured import Measured
 
 
 def model(folder):
@@ -33,13 +33,13 @@ def test_deepseek_v4_flash_on_two_sparks(corpus):
     flash = model(corpus / "models/DeepSeek-V4-Flash")
     ceiling = ceiling_of(flash, Measured(27.5, "the log"), tp=2, batch=1, weights_gib_per_rank=82.14)
     assert 42 <= ceiling.tokens_per_s_per_request <= 55
-    assert [finding.id for finding in ceiling_findings(ceiling)] == ["below-ceiling"]
+    assert ceiling_finding(ceiling).id == "below-ceiling"
 
 
 @pytest.mark.parametrize(("weights", "expected"), [("nvfp4", "near-ceiling"), (None, "ceiling-mismatch")])
 def test_qwen_27b_on_one_spark(corpus, weights, expected):
     ceiling = ceiling_of(model(corpus / "models/Qwen3.5-27B"), Measured(12.9, "the trace"), batch=4, weights=weights)
-    assert [finding.id for finding in ceiling_findings(ceiling)] == [expected]
+    assert ceiling_finding(ceiling).id == expected
 
 
 def test_the_simulated_model_fits_two_sparks(samples):

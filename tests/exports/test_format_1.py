@@ -47,7 +47,7 @@ def test_format_1_opens_with_its_figures(form):
     assert summary["serving"]["by_batch"][0]["tokens_per_s_per_request"] == pytest.approx(12.9)
     assert summary["moe"]["experts"]["max_over_mean"] == pytest.approx(8 / 4.5)
     assert summary["benchmarks"][0]["tokens_per_s_per_request"] == 40
-    documents = api.api.answers_of(path).documents
+    documents = api.api.loaded_run(path).documents
     assert documents.models[0].tensors["bytes"].sum() == 3 * 64
     assert documents.kernel_tables[0].kernels["total_ns"].tolist() == [1_500_000, 500_000]
     assert documents.links[0].sizes["time_us"].tolist() == [20]
@@ -70,7 +70,7 @@ def test_a_new_export_has_every_column_of_format_1_with_its_type(tmp_path):
 
 
 def test_the_catalog_keeps_the_kinds_and_fields_that_exported_log_lines_name():
-    known = {(kind, field) for kind, pattern in WORDINGS for field in ("", *re.compile(pattern).groupindex)}
+    known = {(kind.value, field) for kind, pattern in WORDINGS for field in ("", *re.compile(pattern).groupindex)}
     rows = map(str.split, (HERE / "format-1-log-kinds.txt").read_text().splitlines())
     assert {(kind, field) for kind, *fields in rows for field in ("", *fields)} <= known
 

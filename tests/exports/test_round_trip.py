@@ -145,7 +145,7 @@ def test_an_output_is_whole_or_absent_and_never_an_input(tmp_path, everything, m
     def fill_the_disk(*_):
         raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr("vprof.pipeline.export.event_frames", fill_the_disk)
+    monkeypatch.setattr("vprof.run.export_tables.event_frames", fill_the_disk)
     for arguments in (["-o", "old.sqlite"], ["-o", "new", "--format", "parquet"]):
         assert "No space left" in vprof("export", everything, *arguments).err
     assert {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()} == before

@@ -190,7 +190,7 @@ def test_odd_paths_and_unrelated_files_change_nothing_and_inputs_are_untouched(t
 
 
 def test_without_nsys_a_report_says_what_to_do_and_its_export_still_works(tmp_path, good, monkeypatch):
-    for module in ("vprof.readers.traces", "vprof.pipeline.inputs"):
+    for module in ("vprof.readers.traces", "vprof.run.inputs"):
         monkeypatch.setattr(f"{module}.find_nsys", lambda chosen: None)
     (report := tmp_path / "run.nsys-rep").write_bytes(good["report"])
     assert all(advice in refusal(report) for advice in ("Install Nsight Systems", "nsys export --type sqlite"))

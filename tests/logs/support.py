@@ -4,12 +4,16 @@ import sqlite3
 from contextlib import closing
 from datetime import datetime, timedelta
 
-from vprof.analysis.findings.serving import serving_findings
-from vprof.analysis.findings.startup import startup_findings
-from vprof.analysis.serving import analyse_serving
-from vprof.analysis.settings import read_settings
-from vprof.analysis.startup import analyse_startup
+from vprof.log.run_log import RunLog
+from vprof.log.settings import read_settings
 from vprof.readers.log import parse_log
+from vprof.run.inputs import Inputs
+from vprof.run.loaded import LoadedRun
+from vprof.run.options import Options
+from vprof.run.trace_files import TraceFiles
+from vprof.tables.documents import Documents
+from vprof.topics.startup.analysis import analyse_startup
+from vprof.topics.together import findings_of
 
 NOON = datetime(2026, 3, 2, 12, 0, 0)
 API, ENGINE, WORKER = "APIServer pid=1", "EngineCore pid=2", "Worker_TP0 pid=3"
@@ -80,7 +84,7 @@ def logs_of(*files):
 
 
 def only_start(*files):
-    (start,) = analyse_startup(logs_of(*files)).starts
+    (start,) = startup_in(logs_of(*files)).starts
     return start
 
 
@@ -88,10 +92,21 @@ def phases(start):
     return {phase: seconds for phase, seconds in start.phases_s.items() if seconds}
 
 
+def startup_in(logs, traces=()):
+    return analyse_startup(RunLog(logs), traces)
+
+
+def serving_in(logs):
+    return RunLog(logs).serving
+
+
+def settings_in(logs, command=""):
+    return read_settings(RunLog(logs).main, command)
+
+
 def findings(logs):
-    settings = read_settings(logs)
-    found = startup_findings(analyse_startup(logs), logs, settings)
-    return {item.id: item for item in (*found, *serving_findings(analyse_serving(logs), logs, settings))}
+    run = LoadedRun(Options(), Inputs([], None, None, documents=Documents(logs)), TraceFiles())
+    return {finding.id: finding for finding in findings_of(run)}
 
 
 class SimulatedCapture:

@@ -7,9 +7,20 @@ from datetime import datetime
 import pandas as pd
 import pytest
 
-from tests.logs.support import API, error, frame, logs_of, only_start, phases, say, server, stats, up_to
+from tests.logs.support import (
+    API,
+    error,
+    frame,
+    logs_of,
+    only_start,
+    phases,
+    say,
+    server,
+    startup_in,
+    stats,
+    up_to,
+)
 from vprof import VprofError
-from vprof.analysis.startup import analyse_startup
 from vprof.catalog.failures import FAILURES, known_failure
 from vprof.catalog.log_lines import WORDINGS
 from vprof.readers import log as reader
@@ -17,6 +28,7 @@ from vprof.readers.log import parse_log, read_log
 from vprof.readers.log_line import recognise
 from vprof.readers.source import Source
 from vprof.redact import redact
+from vprof.tables.line_kinds import LineKind
 from vprof.tables.log import Log
 
 FAILING = [*up_to(server(), "Model loading took"), "Traceback:", frame("load_model"), "KeyError: 'w'"]
@@ -87,7 +99,7 @@ FAILURE_ROWS = {
 
 @pytest.mark.parametrize(("kind", "message", "values"), WORDING_ROWS)
 def test_wordings(kind, message, values):
-    assert recognise(message) == (kind, values)
+    assert recognise(message) == (LineKind(kind), values)
 
 
 @pytest.mark.parametrize("failure", FAILURES, ids=lambda failure: failure.id)
@@ -130,7 +142,7 @@ def test_prefixes_and_colours_change_nothing(dress):
 )
 def test_files_as_people_save_them(tmp_path, save):
     (tmp_path / "log").write_bytes(save("\n".join(["bar 1\rbar 2\r" + FAILING[0], *FAILING[1:]])))
-    (start,) = analyse_startup([read_log(Source.at(tmp_path / "log"))]).starts
+    (start,) = startup_in([read_log(Source.at(tmp_path / "log"))]).starts
     assert (start.total_s, start.cause, start.cause_line.line) == (15, "KeyError: 'w'", len(FAILING))
 
 
@@ -190,8 +202,8 @@ def test_cut_and_swollen_lines_never_raise():
     cut = [message[:end] for message in messages for end in range(0, len(message), 7)]
     swollen = [message.replace("1", "9" * 5000) for message in messages]
     logs = logs_of([*cut, *(say(1, message) for message in (*cut, *swollen))])
-    assert {line.kind for line in logs[0].lines} <= {"", "stats", *dict(WORDINGS)}
-    json.dumps(analyse_startup(logs).to_dict(), allow_nan=False)
+    assert {line.kind for line in logs[0].lines} <= {LineKind.OTHER, *dict(WORDINGS)}
+    json.dumps(startup_in(logs).to_dict(), allow_nan=False)
 
 
 def test_frames_carry_a_log_through_sqlite():

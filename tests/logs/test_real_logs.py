@@ -4,15 +4,13 @@ import random
 
 import pytest
 
-from tests.logs.support import findings
-from vprof.analysis.serving import analyse_serving
-from vprof.analysis.settings import read_settings
-from vprof.analysis.startup import analyse_startup, diff_startup
+from tests.logs.support import findings, serving_in, settings_in, startup_in
 from vprof.readers.log import parse_log, read_log
 from vprof.readers.source import Source
 from vprof.render.terminal import as_text
-from vprof.render.views.serving import serving_view
-from vprof.render.views.startup import startup_brief, startup_view
+from vprof.topics.diff.starts import diff_startup
+from vprof.topics.serving.view import serving_view
+from vprof.topics.startup.view import startup_brief, startup_view
 
 
 @pytest.fixture(scope="module")
@@ -38,7 +36,7 @@ def lines_of(corpus, row):
 def test_every_expected_row(rows, read):
     for row in rows:
         logs = read(row["file"])
-        startup = analyse_startup(logs)
+        startup = startup_in(logs)
         json.dumps(startup.to_dict())
         assert as_text([*startup_view(startup), *startup_brief(startup)])
         if not row["outcome"]:
@@ -56,23 +54,23 @@ def test_every_expected_row(rows, read):
 
 def test_restarts(read):
     def outcomes(pattern):
-        return [start.outcome for start in analyse_startup(read(pattern)).starts]
+        return [start.outcome for start in startup_in(read(pattern)).starts]
 
     assert outcomes("*three-runs*") == ["ready", "ready", "crashed"]
     assert outcomes("*neuron*") == ["failed"] * 5 + ["unfinished"]
     assert outcomes("*free-memory*") == ["failed"] * 6
     assert outcomes("*rocm*") == ["crashed"]
-    assert "sampled_token_ids" in analyse_startup(read("*three-runs*")).starts[2].cause
+    assert "sampled_token_ids" in startup_in(read("*three-runs*")).starts[2].cause
 
 
 def test_two_sparks(read):
     logs = read("2spark-dsv4")
-    (start,) = analyse_startup(logs).starts
+    (start,) = startup_in(logs).starts
     assert (start.total_s, start.slowest_rank) == (209, 0)
-    serving = analyse_serving(logs)
+    serving = serving_in(logs)
     assert serving.by_batch[["requests", "tokens_per_s_per_request"]].to_numpy().tolist() == [[1, 27.5], [4, 19.3]]
     assert "27.5 tokens/s for one request" in as_text(serving_view(serving))
-    settings = read_settings(logs)
+    settings = settings_in(logs)
     assert (settings.tp, settings.nodes, settings.transport) == (2, 2, "NET/IB")
 
 
@@ -89,7 +87,7 @@ def test_pasted_logs_get_their_answers(read):
     assert "--distributed-executor-backend mp" in told("ray*", "start-failed")
     assert "--enforce-eager" in told("segfault*", "server-crashed")
     assert "nsys" not in told("segfault*", "server-crashed")
-    (start,) = analyse_startup(read("pasted/*warmup*")).starts
+    (start,) = startup_in(read("pasted/*warmup*")).starts
     assert start.phases_s["jit"] == 14
     assert "sparse MLA" in start.last_step.text
 
@@ -101,7 +99,7 @@ def test_ready_logs_cut_after_loading_are_unfinished(corpus, rows):
         end = next((index for index, line in enumerate(lines) if "Model loading took" in line), None)
         if row["to_ready_s"] and end is not None:
             logs = [parse_log(lines[: end + 1], "cut.log")]
-            (start,) = analyse_startup(logs).starts
+            (start,) = startup_in(logs).starts
             assert start.outcome == "unfinished", row
             assert start.next_phase in ("compile", "memory_profile"), row
             assert "py-spy dump" in findings(logs)["start-unfinished"].fix
@@ -113,11 +111,11 @@ def test_a_cut_log_claims_no_cause_that_it_does_not_hold(corpus, rows):
     choose = random.Random(4)
     for row in rows:
         lines = lines_of(corpus, row)
-        whole = analyse_startup([parse_log(lines, "whole.log")]).starts
+        whole = startup_in([parse_log(lines, "whole.log")]).starts
         for end in choose.sample(range(len(lines)), min(len(lines), 5)):
             logs = [parse_log(lines[:end], "cut.log")]
             findings(logs)
-            for start, full in zip(analyse_startup(logs).starts, whole, strict=False):
+            for start, full in zip(startup_in(logs).starts, whole, strict=False):
                 if start.cause:
                     assert start.cause_line.line == full.cause_line.line <= end, (row, end)
                 elif full.outcome == "ready":
@@ -125,11 +123,11 @@ def test_a_cut_log_claims_no_cause_that_it_does_not_hold(corpus, rows):
 
 
 def test_cold_against_warm_compile(read):
-    diff = diff_startup(*(analyse_startup(read(f"v0.8.0*{cache}*")) for cache in ("cold", "warm")))
+    diff = diff_startup(*(startup_in(read(f"v0.8.0*{cache}*")) for cache in ("cold", "warm")))
     assert (diff.before_s, diff.after_s, diff.phases["phase"][0]) == (48, 33, "compile")
 
 
 def test_download_is_not_loading(read):
-    (start,) = analyse_startup(read("v0.19.2*")).starts
+    (start,) = startup_in(read("v0.19.2*")).starts
     assert start.phases_s["download"] > 0.9 * start.total_s
     assert start.phases_s["weights"] < 240

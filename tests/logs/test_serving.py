@@ -2,11 +2,12 @@ import json
 
 import pytest
 
-from tests.logs.support import API, logs_of, say, server, stats
-from vprof.analysis.serving import analyse_serving, diff_serving
-from vprof.analysis.settings import Settings, read_settings
+from tests.logs.support import API, logs_of, say, server, serving_in, settings_in, stats
+from vprof.deployment import Deployment
 from vprof.render.terminal import as_text
-from vprof.render.views.serving import serving_diff_view, serving_view
+from vprof.topics.diff.serving import diff_serving
+from vprof.topics.diff.view import serving_diff_view
+from vprof.topics.serving.view import serving_view
 
 
 def steady(at, tokens, requests):
@@ -14,7 +15,7 @@ def steady(at, tokens, requests):
 
 
 def rates(lines):
-    return analyse_serving(logs_of(lines)).by_batch.to_numpy().tolist()
+    return serving_in(logs_of(lines)).by_batch.to_numpy().tolist()
 
 
 def test_only_steady_decoding_counts():
@@ -41,27 +42,27 @@ def test_restarts_are_not_pooled():
 
 
 def test_an_idle_server_has_no_serving():
-    assert analyse_serving(logs_of([*server(), stats(40, 0.0, 0)])) is None
+    assert serving_in(logs_of([*server(), stats(40, 0.0, 0)])) is None
 
 
 def test_acceptance_is_weighed_by_drafts():
     line = "SpecDecoding metrics: Mean acceptance length: {}, Accepted: 1 tokens, Drafted: {} tokens"
     logs = logs_of([say(0, line.format(3.0, 300), API), say(10, line.format(1.0, 100), API)])
-    serving = analyse_serving(logs)
-    assert serving.acceptance_length == read_settings(logs).acceptance_length == 2.5
+    serving = serving_in(logs)
+    assert serving.acceptance_length == settings_in(logs).acceptance_length == 2.5
     assert "2.50 tokens a step" in as_text(serving_view(serving))
     json.dumps(serving.to_dict(), allow_nan=False)
 
 
 def test_diff_compares_like_batches():
     runs = (steady(0, 10.0, 1), [*steady(0, 12.0, 1), *steady(30, 40.0, 4)], steady(0, 40.0, 4))
-    before, after, unlike = (analyse_serving(logs_of(lines)) for lines in runs)
+    before, after, unlike = (serving_in(logs_of(lines)) for lines in runs)
     assert "+20.0% tokens/s" in as_text(serving_diff_view(diff_serving(before, after)))
     assert diff_serving(before, unlike).change_percent is None
 
 
 def test_nothing_is_known_of_nothing():
-    assert read_settings([]) == read_settings([], "python train.py -tp 2") == Settings()
+    assert settings_in([]) == settings_in([], "python train.py -tp 2") == Deployment()
 
 
 @pytest.mark.parametrize(
@@ -77,11 +78,11 @@ def test_nothing_is_known_of_nothing():
     ],
 )
 def test_settings_from_a_command(command, expected):
-    assert expected.items() <= vars(read_settings([], command)).items()
+    assert expected.items() <= vars(settings_in([], command)).items()
 
 
 def test_the_log_outranks_the_command_and_the_target_its_drafter():
     config = "speculative_config=SpeculativeConfig(model='draft'), dtype=torch.float16, tensor_parallel_size=4, "
-    settings = read_settings(logs_of(server(config=config)), "vllm serve other -tp 2")
+    settings = settings_in(logs_of(server(config=config)), "vllm serve other -tp 2")
     assert (settings.model, settings.tp, settings.speculative) == ("ours/tiny", 4, True)
     assert (settings.weights_gib_per_rank, settings.capture_sizes[-1], settings.is_moe) == (10, 392, None)

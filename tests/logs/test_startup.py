@@ -2,13 +2,28 @@ from datetime import timedelta
 
 import pytest
 
-from tests.logs.support import API, ENGINE, NOON, error, frame, logs_of, only_start, phases, say, server, stats, up_to
-from vprof.analysis.startup import analyse_startup, diff_startup
-from vprof.analysis.startup.spans import Span, flatten
+from tests.logs.support import (
+    API,
+    ENGINE,
+    NOON,
+    error,
+    frame,
+    logs_of,
+    only_start,
+    phases,
+    say,
+    server,
+    startup_in,
+    stats,
+    up_to,
+)
 from vprof.readers.log import read_log
 from vprof.readers.source import Source
 from vprof.render.terminal import as_text
-from vprof.render.views.startup import startup_diff_view, startup_view
+from vprof.topics.diff.starts import diff_startup
+from vprof.topics.diff.view import startup_diff_view
+from vprof.topics.startup.spans import Span, flatten
+from vprof.topics.startup.view import startup_view
 
 LOADING = up_to(server(), "Starting to load")
 OTHER = "Worker_TP1 pid=4"
@@ -31,7 +46,7 @@ def test_the_earlier_span_keeps_shared_time():
 def test_planted_phases_come_back():
     planted = {"launch": 9, "distributed": 3, "download": 100, "weights": 20, "compile": 30, "memory_profile": 4}
     planted |= {"kv_cache": 2, "warmup": 5, "graphs": 11, "server": 6}
-    startup = analyse_startup(logs_of(server(**planted)))
+    startup = startup_in(logs_of(server(**planted)))
     assert phases(startup.starts[0]) == planted
     whole = startup.timeline[startup.timeline["process"] == "all"]
     assert whole["phase"].tolist() == list(planted)
@@ -64,11 +79,11 @@ def test_two_nodes_are_one_start_whatever_their_clocks(clock):
 
 def test_compose_services_are_nodes():
     lines = [*(f"head | {line}" for line in server(memory_profile=40)), *(f"b | {line}" for line in second_node())]
-    assert "The slowest to load was rank 1 on b." in as_text(startup_view(analyse_startup(logs_of(lines))))
+    assert "The slowest to load was rank 1 on b." in as_text(startup_view(startup_in(logs_of(lines))))
 
 
 def test_files_may_be_different_starts_or_copies_of_one():
-    starts = analyse_startup(logs_of(server(at=5, weights=9), server(), server())).starts
+    starts = startup_in(logs_of(server(at=5, weights=9), server(), server())).starts
     assert [start.total_s for start in starts] == [30, 34]
 
 
@@ -79,7 +94,7 @@ def test_a_separate_stderr_belongs_to_its_start():
 
 def test_a_restart_takes_its_own_first_lines():
     lines = [*LOADING, say(995, "Automatically detected platform cuda.", ""), *server(at=1000)]
-    starts = analyse_startup(logs_of(lines)).starts
+    starts = startup_in(logs_of(lines)).starts
     assert [(start.outcome, start.total_s) for start in starts] == [("unfinished", 10), ("ready", 35)]
 
 
@@ -126,23 +141,23 @@ def test_an_old_error_is_not_blamed_for_a_silent_crash():
 
 
 def test_stats_alone_are_no_start():
-    assert analyse_startup(logs_of([stats(0, 9.0, 1)])).starts == ()
+    assert startup_in(logs_of([stats(0, 9.0, 1)])).starts == ()
 
 
 def test_diff():
-    before = analyse_startup(logs_of(server(compile=35)))
-    diff = diff_startup(before, analyse_startup(logs_of(server())))
+    before = startup_in(logs_of(server(compile=35)))
+    diff = diff_startup(before, startup_in(logs_of(server())))
     assert (diff.change_percent, diff.phases.iloc[0].tolist()) == (-50, ["compile", 35, 5, -30])
     assert "60 s before, 30 s after (-50%)" in as_text(startup_diff_view(diff))
-    assert diff_startup(before, analyse_startup(logs_of(LOADING))).change_percent is None
+    assert diff_startup(before, startup_in(logs_of(LOADING))).change_percent is None
 
 
 def test_the_simulated_sample(samples):
-    (start,) = analyse_startup([read_log(Source.at(path)) for path in samples.glob("simulated-two-nodes/*")]).starts
+    (start,) = startup_in([read_log(Source.at(path)) for path in samples.glob("simulated-two-nodes/*")]).starts
     assert (start.total_s, start.slowest_rank, start.phases_s["weights"]) == (240, 1, 100)
 
 
 def test_an_unstamped_traceback_belongs_to_the_last_start_of_its_process():
     restarted = [*server(), *up_to(server(at=500), "Starting to load")]
-    starts = analyse_startup(logs_of(restarted, ["(Worker_TP0 pid=3) ValueError: no room"])).starts
+    starts = startup_in(logs_of(restarted, ["(Worker_TP0 pid=3) ValueError: no room"])).starts
     assert [start.outcome for start in starts] == ["ready", "failed"]

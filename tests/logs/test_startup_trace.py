@@ -2,17 +2,16 @@ import subprocess
 
 import pytest
 
-from tests.logs.support import SimulatedCapture, logs_of, phases, server
+from tests.logs.support import SimulatedCapture, logs_of, phases, server, startup_in
 from vprof import VprofError
-from vprof.analysis.startup import analyse_startup
 from vprof.readers.startup_trace import read_embedded_logs, read_startup_trace
 from vprof.render.terminal import as_text
-from vprof.render.views.startup import startup_view
+from vprof.topics.startup.view import startup_view
 
 
 def startup_of(path, logs=()):
     trace = read_startup_trace(path, "report")
-    return analyse_startup([*logs, *read_embedded_logs(path, "report")], [trace] if trace else [])
+    return startup_in([*logs, *read_embedded_logs(path, "report")], [trace] if trace else [])
 
 
 def gpu_start():

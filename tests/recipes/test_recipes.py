@@ -123,5 +123,5 @@ def test_on_dask_the_workers_do_the_work_and_no_plug_in_is_left(report, tmp_path
 
 
 def test_a_cluster_that_cannot_see_nsys_is_an_error(report, tmp_path, monkeypatch, dask_cluster):  # noqa: F811
-    monkeypatch.setattr("vprof.pipeline.recipes.import_paths", lambda *_: [str(tmp_path / "absent")])
+    monkeypatch.setattr("vprof.run.recipes.import_paths", lambda *_: [str(tmp_path / "absent")])
     assert "the scheduler cannot see" in refusal(KERNELS, report, "--dask", dask_cluster.address)

@@ -9,9 +9,9 @@ import pytest
 
 from tests.record.support import VPROF
 from vprof.errors import VprofError
-from vprof.nsys.record import plan
-from vprof.nsys.record.plan import PLUGIN_FOLDER, Window, check_command, make_plan, prepare
-from vprof.nsys.record.script import write_script
+from vprof.record import plan
+from vprof.record.plan import PLUGIN_FOLDER, Window, check_command, make_plan, prepare
+from vprof.record.script import write_script
 
 AWKWARD = ["vllm", "serve", "my model", "--speculative-config", '{"method": "it\'s $HOME"}']
 

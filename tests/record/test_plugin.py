@@ -7,7 +7,7 @@ import pytest
 
 from tests.record import standin
 from tests.record.standin import batch, config
-from vprof.nsys.record.plan import PLUGIN_FOLDER
+from vprof.record.plan import PLUGIN_FOLDER
 
 
 class Engine:

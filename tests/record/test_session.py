@@ -9,8 +9,8 @@ import tempfile
 import pytest
 
 from tests.record.support import STANDIN, VPROF, Recorder, numbers
-from vprof.nsys.record.plan import Window
-from vprof.nsys.record.script import write_script
+from vprof.record.plan import Window
+from vprof.record.script import write_script
 
 STEP, SAMPLE, OUTPUT, RANK = (f"vprof/1 {kind}" for kind in ("step n=", "sample n=", "output n=", "rank rank="))
 

@@ -13,7 +13,7 @@ import vprof
 from tests.report.browser import MOST_BYTES, NARROW, WIDE
 from tests.support import cli
 from tests.support.simulator import Scenario, Stall, decode, simulate
-from vprof.api import answers_of
+from vprof.api import loaded_run
 
 HOSTILE = "<script>alert(1)</script><img src=x>$\\frac{$[red]\x1b[31m=cmd()\"'{{7*7}}"
 AS_TEXT = HOSTILE.replace("\x1b", "\\x1b")
@@ -180,7 +180,7 @@ def test_planted_secrets_reach_no_page(samples, tmp_path):
             ]
         )
     )
-    assert "--api-key" in answers_of(trace).traced.captures[0].command
+    assert "--api-key" in loaded_run(trace).trace_files.captures[0].command
     text = report(tmp_path / "page.html", trace, log).read_text()
     assert "bad --api-key ***" in text
     assert SECRET not in text

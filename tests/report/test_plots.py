@@ -10,13 +10,12 @@ from matplotlib.figure import Figure
 
 import vprof
 from tests.support.simulator import Late, Scenario, Stall, decode, simulate
-from vprof.analysis import typical_step as slicing
-from vprof.api import answers_of
-from vprof.catalog.log_lines import PHASES
+from vprof.api import loaded_run
 from vprof.catalog.roles import ROW_LABELS
-from vprof.pipeline.typical_step import typical_step
+from vprof.catalog.startup_phases import STARTUP_PHASES
+from vprof.render.chart import MOST_POINTS, thinned
 from vprof.render.colours import PHASE_COLOURS, ROW_COLOURS
-from vprof.render.plots.steps import MOST_POINTS, thinned
+from vprof.topics.steps.typical import typical_step
 
 OF_A_RUN = sorted(set(vprof.plot.__all__) - {"scaling", "shortfall", "diff"})
 
@@ -116,8 +115,8 @@ def test_thinning_keeps_the_outliers():
 
 
 def assert_the_slices_are_the_budget(run, within):
-    answers = answers_of(run)
-    typical, by_rank = typical_step(answers), answers.joined.by_rank
+    loaded = loaded_run(run)
+    typical, by_rank = typical_step(loaded), loaded.trace.by_rank
     assert len(typical.slices) == len(run.ranks)
     for _, step in by_rank[by_rank["step"] == typical.stretch.step].iterrows():
         slices = typical.slices[step["rank"]]
@@ -144,7 +143,7 @@ def test_a_window_too_short_for_a_step_is_drawn_on_the_runs_clock(two_sparks, ax
 
 
 def test_a_step_with_too_many_slices_is_sampled(run, monkeypatch):
-    monkeypatch.setattr(slicing, "MOST_SLICES", 1000)
+    monkeypatch.setattr("vprof.topics.steps.typical.MOST_SLICES", 1000)
     typical = assert_the_slices_are_the_budget(run, 0.03)
     assert typical.sampled
     assert all(len(lane) <= 1000 for lane in typical.slices.values())
@@ -180,7 +179,7 @@ def cielab(colour, sight):
 
 @pytest.mark.parametrize("sight", SIGHTS)
 def test_every_row_and_phase_has_a_colour_that_can_be_told_from_the_rest(sight):
-    for colours, names in ((ROW_COLOURS, ROW_LABELS), (PHASE_COLOURS, PHASES)):
+    for colours, names in ((ROW_COLOURS, ROW_LABELS), (PHASE_COLOURS, STARTUP_PHASES)):
         assert list(colours) == list(names)
         for pair in itertools.combinations(colours, 2):
             one, other = (cielab(colours[name], SIGHTS[sight]) for name in pair)

@@ -4,16 +4,16 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from vprof.analysis.experts import analyse_experts
-from vprof.analysis.findings.experts import expert_findings
-from vprof.analysis.placement import balanced, in_blocks
 from vprof.errors import VprofError
 from vprof.readers.expert_counts import read_expert_counts
 from vprof.readers.routes import read_routes
 from vprof.readers.source import Source
 from vprof.render.terminal import as_text
-from vprof.render.views.experts import experts_view
-from vprof.tables.experts import ExpertCounts
+from vprof.tables.expert_counts import ExpertCounts
+from vprof.topics.moe.findings import uneven_routes
+from vprof.topics.moe.load import analyse_experts
+from vprof.topics.moe.load_view import experts_view
+from vprof.topics.moe.placement import balanced, in_blocks
 
 SKEWED = [[8000, 0, 0, 0], [4000, 2000, 2000, 0]]  # a dense layer, then ranks at 6000 and 2000
 
@@ -76,17 +76,17 @@ def test_chance_is_what_even_routing_gives_and_is_never_blamed():
         assert getattr(loads[0], f"chance_{figure}") == pytest.approx(measured, rel=0.04)
     assert loads[0].chance_unused == pytest.approx(np.mean([load.unused for load in loads]), rel=0.2)
     assert min(load.rank_max_over_mean for load in loads) > 1.1
-    assert not any(load.beyond_chance or expert_findings(load, 0.5) for load in loads)
+    assert not any(load.beyond_chance or uneven_routes(load, 0.5) for load in loads)
     assert "as even as chance allows" in as_text(experts_view(loads[0]))
 
 
 def test_the_gain_is_the_wait_for_the_busiest_rank():
     load = analyse_experts([counts(SKEWED)], ep=2)
-    (finding,) = expert_findings(load, moe_share=0.4)
+    finding = uneven_routes(load, moe_share=0.4)
     # The busiest rank takes 0.6 of the step and would take 0.4.
     assert (finding.id, finding.gain_percent) == ("expert-imbalance", pytest.approx(25))
     assert '"num_redundant_experts": 2' in finding.fix
-    assert expert_findings(load, None)[0].gain_percent is None
+    assert uneven_routes(load, None).gain_percent is None
 
 
 @pytest.mark.parametrize(
@@ -96,14 +96,14 @@ def test_the_gain_is_the_wait_for_the_busiest_rank():
 def test_no_finding_where_the_skew_costs_nothing(matrix, ep, moe_share):
     load = analyse_experts([counts(matrix)], ep)
     assert load.beyond_chance
-    assert expert_findings(load, moe_share) == []
+    assert uneven_routes(load, moe_share) is None
     assert "Expert load is uneven" in as_text(experts_view(load))
 
 
 def test_the_simulated_sample(samples):
     load = analyse_experts([read_routes(Source.at(samples / "simulated-routes.npy"))], ep=4)
     assert (load.tokens, load.layers, load.experts, load.dense_layers) == (1000, 8, 32, [0])
-    assert expert_findings(load, None)
+    assert uneven_routes(load, None)
     assert "Placement at EP 4" in as_text(experts_view(load))
 
 

@@ -3,12 +3,12 @@ import subprocess
 
 import pytest
 
-from vprof.analysis.kernel_tables import analyse_kernel_tables
 from vprof.errors import VprofError
 from vprof.readers.kernel_table import looks_like_kernel_table, read_kernel_table
 from vprof.readers.source import Source
 from vprof.render.terminal import as_text
-from vprof.render.views.kernel_tables import kernel_tables_view
+from vprof.topics.kernels.shares import analyse_kernel_tables
+from vprof.topics.kernels.shares_view import kernel_tables_view
 
 GEMM = "void my_gemm<float, 4>(float*, int)"
 ROWS = [[GEMM, 1200, 1_500_000], ["fused_moe_kernel", 4, 500_000]]

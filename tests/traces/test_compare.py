@@ -4,7 +4,7 @@ import vprof
 from tests.support.cli import vprof as command
 from tests.support.cli import vprof_json
 from tests.support.simulator import Late, Link, Scenario, decode, simulate
-from vprof.analysis.compare import Pace, load_differences
+from vprof.topics.comparable import StepTiming, load_differences
 
 
 def simulated(folder, **settings):
@@ -104,5 +104,5 @@ def test_two_starts(corpus):
 
 
 def test_a_step_of_unknown_phase_is_just_a_step():
-    paces = [Pace(9, None, tokens, 1.0, None, None, {}) for tokens in (8, 64)]
-    assert load_differences("unknown", paces) == ["The runs' loads differ: 8 tokens a step and 64 tokens a step."]
+    timings = [StepTiming(9, None, tokens, 1.0, None, None, {}) for tokens in (8, 64)]
+    assert load_differences("unknown", timings) == ["The runs' loads differ: 8 tokens a step and 64 tokens a step."]

@@ -21,3 +21,8 @@ ROW_LABELS = {
     "idle_host": "idle: waiting for the CPU",
     "idle_gpu": "idle: between kernels",
 }
+
+ROWS = tuple(ROW_LABELS)
+IDLE_ROWS = ("idle_host", "idle_gpu")
+COMM_ROWS = ("comm_transfer", "comm_wait", "comm")
+COMPUTE_ROWS = tuple(row for row in ROWS if row not in IDLE_ROWS + COMM_ROWS)

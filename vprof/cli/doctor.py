@@ -10,8 +10,8 @@ from vprof.errors import VprofError
 from vprof.phrases import byte_size
 
 if TYPE_CHECKING:
-    from vprof.analysis.doctor import Examination
     from vprof.nsys.machine import Check
+    from vprof.topics.doctor.analysis import Examination
 
 
 @with_shared_options
@@ -26,7 +26,7 @@ def doctor(
     from vprof.nsys.machine import check_machine
     from vprof.render.data import json_text
     from vprof.render.terminal import show
-    from vprof.render.views.doctor import examination_view, machine_view
+    from vprof.topics.doctor.view import examination_view, machine_view
 
     checks = [] if inputs else [*check_machine(shared.nsys), _check_cache()]
     examinations = _examine(shared, inputs) if inputs else []
@@ -38,11 +38,10 @@ def doctor(
 
 def _examine(shared: Shared, inputs: list[str]) -> list["Examination"]:
     """As one run if they are one, since ranks complete each other; else one by one, so that each gets its answer."""
-    from vprof.analysis.doctor import examine, unreadable
+    from vprof.topics.doctor.analysis import examine, unreadable
 
     try:
-        run = shared.load(*inputs)
-        return [examine(run.label, run.summary)]
+        return [examine(shared.load(*inputs))]
     except VprofError as error:
         if len(inputs) > 1:
             return [examination for path in inputs for examination in _examine(shared, [path])]

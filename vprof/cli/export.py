@@ -1,5 +1,6 @@
 """`vprof export`."""
 
+import itertools
 import shutil
 from enum import Enum
 from pathlib import Path
@@ -12,7 +13,7 @@ from vprof.errors import VprofError
 from vprof.progress import warn, working
 
 if TYPE_CHECKING:
-    from vprof.pipeline.answers import Answers
+    from vprof.run.loaded import LoadedRun
 
 
 class Format(str, Enum):
@@ -43,12 +44,13 @@ def export(
     print(output)
 
 
-def write_export(run: "Answers", output: Path, form: Format) -> None:
-    from vprof.pipeline.export import export_pieces
-    from vprof.pipeline.frames import nsys_traces
+def write_export(run: "LoadedRun", output: Path, form: Format) -> None:
     from vprof.render.exports.perfetto import write_perfetto
     from vprof.render.exports.tables import write_parquet, write_sqlite
     from vprof.render.output import whole_output
+    from vprof.run.export_tables import export_pieces
+    from vprof.run.frames import nsys_traces
+    from vprof.topics.together import exported_tables
 
     with whole_output(output, run.inputs.files, folder=form is Format.PARQUET) as draft, working(f"Writing {output}"):
         if form is Format.NSYS_SQLITE:
@@ -59,4 +61,5 @@ def write_export(run: "Answers", output: Path, form: Format) -> None:
         elif form is Format.PERFETTO:
             write_perfetto(run, draft)
         else:
-            (write_parquet if form is Format.PARQUET else write_sqlite)(export_pieces(run), draft)
+            write = write_parquet if form is Format.PARQUET else write_sqlite
+            write(itertools.chain(export_pieces(run), exported_tables(run)), draft)

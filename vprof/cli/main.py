@@ -14,9 +14,10 @@ from typing import Annotated, Any
 import typer
 
 from vprof import __version__
-from vprof.cli import analyses, cache, compare, doctor, export, recipe, record, report
+from vprof.cli import answers, cache, comparisons, doctor, export, recipe, record, report
 from vprof.errors import VprofError
 from vprof.progress import warn
+from vprof.topics import TOPICS
 
 BAD_INPUT = 2
 _STOPPED = (128 + signal.SIGINT, 128 + signal.SIGTERM)
@@ -53,19 +54,13 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
-for command in (
-    *(
-        analyses.summarize,
-        analyses.steps,
-        analyses.kernels,
-        analyses.comm,
-        analyses.moe,
-        analyses.startup,
-        analyses.ceiling,
-    ),
-    *(report.report, compare.scaling, compare.diff, export.export, recipe.recipe),
+_COMMANDS: tuple[Callable[..., None], ...] = (
+    answers.summarize,
+    *(answers.topic_command(listed) for listed in TOPICS if listed.help),
+    *(report.report, comparisons.scaling, comparisons.diff, export.export, recipe.recipe),
     *(record.record, doctor.doctor, cache.cache),
-):
+)
+for command in _COMMANDS:
     app.command()(_with_exit_codes(command))
 
 

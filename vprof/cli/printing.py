@@ -1,34 +1,42 @@
 """One result on stdout, in the form that was asked for."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
+from typing import TypeVar
 
-import pandas as pd
-
-from vprof.analysis.findings.finding import Finding
-from vprof.analysis.result import Result
 from vprof.errors import VprofError
-from vprof.render.blocks import Block, Text
+from vprof.render.blocks import SIMULATED, Block, Text, findings_blocks
 from vprof.render.data import csv_text, json_text
 from vprof.render.terminal import show
-from vprof.render.views.results import view_of
-from vprof.render.views.summary import SIMULATED, findings_blocks
+from vprof.result import Result
+from vprof.run.loaded import LoadedRun
+from vprof.topics.summary.analysis import summary_of
+from vprof.topics.summary.view import summary_view
+from vprof.topics.together import findings_of
+from vprof.topics.topic import Topic
+
+R = TypeVar("R", bound=Result)
 
 
-def print_result(
-    result: Result,
-    as_json: bool,
-    as_csv: bool = False,
-    table: pd.DataFrame | None = None,
-    findings: Sequence[Finding] | None = None,
-    simulated: bool = False,
-) -> None:
-    if as_json and as_csv:
-        raise VprofError("Choose --json or --csv, not both.")
+def print_result(result: R, view: Callable[[R], list[Block]], as_json: bool) -> None:
     if as_json:
-        more = {} if findings is None else {"simulated": simulated, "findings": findings}
-        print(json_text(result.to_dict() | more))
-    elif as_csv:
-        print(csv_text(table), end="")
+        print(json_text(result.to_dict()))
     else:
-        warning: list[Block] = [Text(SIMULATED, "warning")] if simulated else []
-        show([*warning, *view_of(result), *findings_blocks(list(findings or ()))])
+        show(view(result))
+
+
+def print_summary(run: LoadedRun, as_json: bool = False) -> None:
+    print_result(summary_of(run), summary_view, as_json)
+
+
+def print_topic(run: LoadedRun, topic: Topic, as_json: bool, as_csv: bool) -> None:
+    if lack := topic.lacks(run):
+        raise VprofError(f"{run.label}: {lack}")
+    assert topic.answer, "a topic that is listed with help needs an answer"
+    result, findings = topic.answer.analyse(run), findings_of(run, topic)
+    if as_json:
+        print(json_text(result.to_dict() | {"simulated": run.trace.simulated, "findings": findings}))
+    elif as_csv:
+        print(csv_text(topic.answer.csv(run)), end="")
+    else:
+        warning = [Text(SIMULATED, "warning")] if run.trace.simulated else []
+        show([*warning, *topic.answer.view(result), *findings_blocks(findings)])

@@ -29,8 +29,8 @@ def recipe(
     """Run one of NVIDIA's nsys recipes, and print its tables."""
     from vprof import api
     from vprof.render.data import json_text
+    from vprof.render.recipe_tables import recipe_blocks
     from vprof.render.terminal import show
-    from vprof.render.views.recipe import recipe_blocks
 
     own = next((place for place, word in enumerate(inputs) if word.startswith("-")), len(inputs))
     tables = api.recipe(name, *inputs[:own], arguments=inputs[own:], output=output, nsys=nsys, dask=dask)

@@ -28,9 +28,9 @@ def record(
     nsys: Annotated[Path | None, Option(metavar="PATH", help="The nsys to use; also VPROF_NSYS.")] = None,
 ) -> None:
     """Run vLLM under nsys, record a window of steps, stop it, and summarize."""
-    from vprof.nsys.record import plan as planning
-    from vprof.nsys.record import session
-    from vprof.nsys.record.script import show_plan, write_script
+    from vprof.record import plan as planning
+    from vprof.record import session
+    from vprof.record.script import show_plan, write_script
 
     window = planning.Window(skip, steps, seconds, startup)
     if script:

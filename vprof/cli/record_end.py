@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from vprof.cli.export import Format, write_export
-from vprof.cli.printing import print_result
+from vprof.cli.printing import print_summary
 from vprof.cli.shared import Shared
 from vprof.readers.log import read_log
 from vprof.readers.source import Source
@@ -14,4 +14,4 @@ def finish(folder: Path, name: str, report: Path, log: Path, nsys: Path | None =
     logs = [str(log)] if log.is_file() and read_log(Source.at(log)) else []
     run = Shared(nsys=nsys).load(str(report), *logs)
     write_export(run, folder / f"{name}.sqlite", Format.SQLITE)
-    print_result(run.summary, as_json=False)
+    print_summary(run)

@@ -1,6 +1,6 @@
 """`vprof report`, and the pages of `scaling` and `diff`."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -10,7 +10,8 @@ from vprof.cli.shared import Inputs, Shared, with_shared_options
 from vprof.progress import working
 
 if TYPE_CHECKING:
-    from vprof.pipeline.answers import Answers
+    from vprof.render.section import Section
+    from vprof.run.loaded import LoadedRun
 
 Html = Annotated[Path | None, Option(metavar="FILE", help="Also write a page with figures.")]
 
@@ -24,18 +25,26 @@ def report(
     ),
 ) -> None:
     """One HTML page to share, with every finding and figure. It opens offline."""
-    from vprof.render.html.report import run_page
+    from vprof.topics.summary.report import report_sections
 
     run = shared.load(*inputs)
-    write_page(output, [run], lambda: run_page(run))
+    write_page(output, "report", [run], lambda: report_sections(run), run.inputs.labels)
     print(output)
 
 
-def write_page(output: Path, runs: Iterable["Answers"], page: Callable[[], str]) -> None:
+def write_page(
+    output: Path,
+    kind: str,
+    runs: Sequence["LoadedRun"],
+    sections: Callable[[], Sequence["Section"]],
+    subtitle: Sequence[str] = (),
+) -> None:
+    from vprof.render.html.page import page
     from vprof.render.output import whole_output
 
     with (
         whole_output(output, [file for run in runs for file in run.inputs.files]) as draft,
         working(f"Writing {output}"),
     ):
-        draft.write_text(page(), encoding="utf-8")
+        simulated = any(run.trace.simulated for run in runs)
+        draft.write_text(page(kind, subtitle, sections(), simulated), encoding="utf-8")

@@ -13,7 +13,7 @@ from typer import Argument, Option
 from vprof.errors import VprofError
 
 if TYPE_CHECKING:
-    from vprof.pipeline.answers import Answers
+    from vprof.run.loaded import LoadedRun
 
 Inputs = Annotated[
     list[str],
@@ -47,17 +47,17 @@ class Shared:
     no_cache: Annotated[bool, Option("--no-cache", help="Neither read nor fill the cache.")] = False
     dask: Annotated[str | None, _option("ADDRESS", "A Dask scheduler whose workers see the files.")] = None
 
-    def load(self, *inputs: str) -> "Answers":
-        from vprof.api import answers_of, load
-        from vprof.pipeline.workers import dask_executor
+    def load(self, *inputs: str) -> "LoadedRun":
+        from vprof.api import load, loaded_run
+        from vprof.run.workers import dask_executor
 
         keywords = dataclasses.asdict(self)
         if (address := keywords.pop("dask")) is None:
-            return answers_of(load(*inputs, **keywords))
+            return loaded_run(load(*inputs, **keywords))
         if self.no_cache:
             raise VprofError("--dask needs the workers' caches, so it cannot be used with --no-cache.")
         with dask_executor(address) as executor:
-            return answers_of(load(*inputs, **keywords, executor=executor))
+            return loaded_run(load(*inputs, **keywords, executor=executor))
 
 
 def with_shared_options(command: Callable[..., None]) -> Callable[..., None]:

@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from vprof.errors import VprofError
-from vprof.nsys.export import explain_failure
 from vprof.nsys.process import run_watched
+from vprof.nsys.to_sqlite import explain_failure
 from vprof.phrases import listed
 from vprof.progress import warn
 

@@ -23,7 +23,7 @@ T = TypeVar("T")
 
 _DEFAULT_LIMIT_GB = 20.0
 _COMPLETE = "complete"
-_CODE_THAT_DERIVES = ("analysis", "catalog", "readers", "tables", "pipeline")
+_CODE_THAT_DERIVES = ("catalog", "readers", "run", "tables", "trace")
 
 
 class DamagedEntry(Exception):

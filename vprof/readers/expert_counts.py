@@ -7,7 +7,7 @@ import pandas as pd
 
 from vprof.readers.source import Source
 from vprof.readers.text_table import Header, Row, column_names, find_header, numbers, rows_below
-from vprof.tables.experts import EXPERT_COUNTS, MOST_EXPERTS, ExpertCounts
+from vprof.tables.expert_counts import EXPERT_COUNTS, MOST_EXPERTS, ExpertCounts
 from vprof.tables.model import MOST_LAYERS
 
 _LIMIT_BYTES = 8 << 20

@@ -7,10 +7,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from vprof.errors import VprofError
-from vprof.nsys.export import REPORT_MAGIC, STREAM_MAGIC
+from vprof.nsys.to_sqlite import REPORT_MAGIC, STREAM_MAGIC
 from vprof.readers.bench import looks_like_bench
 from vprof.readers.expert_counts import looks_like_expert_counts
-from vprof.readers.export import PARQUET_MAGIC
 from vprof.readers.kernel_table import looks_like_kernel_table
 from vprof.readers.log import LOOKED_FOR, looks_like_log
 from vprof.readers.model import looks_like_model_config
@@ -20,6 +19,7 @@ from vprof.readers.routes import has_routes_further_on, looks_like_routes
 from vprof.readers.source import Source
 from vprof.readers.sqlite import SQLITE_MAGIC, open_database
 from vprof.readers.torch_trace import looks_like_torch_trace
+from vprof.readers.vprof_export import PARQUET_MAGIC
 from vprof.tables.export_format import HEADER_TABLE
 
 MOST_FILES = 5_000

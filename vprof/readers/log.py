@@ -19,6 +19,7 @@ from vprof.phrases import shortened
 from vprof.readers.log_line import NO_VALUES, VLLM_STAMP, Clock, Parts, is_wording, recognise, take_apart
 from vprof.readers.source import Source
 from vprof.redact import redact
+from vprof.tables.line_kinds import LineKind
 from vprof.tables.log import STATS, Line, Log
 
 LOOKED_FOR = (
@@ -36,10 +37,21 @@ _SILENCE_S = 3
 _MOST_REPEATS = 20  # of one line by one process in one start
 _RECENT_LINES = 50
 
-_OPENERS = frozenset({"banner", "args", "engine", "headless"})
-_SERVING = frozenset({"ready", "stats", "generating"})
-_BARS = frozenset({"weights_bar", "graphs_bar", "deep_gemm_bar", "generating"})
-_ONCE = frozenset({"channel", "communicator", "no_rdma", "untuned", "gpu", "moe", "no_symmetric_memory", "marlin"})
+_OPENERS = frozenset({LineKind.BANNER, LineKind.ARGS, LineKind.ENGINE, LineKind.HEADLESS})
+_SERVING = frozenset({LineKind.READY, LineKind.STATS, LineKind.GENERATING})
+_BARS = frozenset({LineKind.WEIGHTS_BAR, LineKind.GRAPHS_BAR, LineKind.DEEP_GEMM_BAR, LineKind.GENERATING})
+_ONCE = frozenset(
+    {
+        LineKind.CHANNEL,
+        LineKind.COMMUNICATOR,
+        LineKind.NO_RDMA,
+        LineKind.UNTUNED,
+        LineKind.GPU,
+        LineKind.MOE,
+        LineKind.NO_SYMMETRIC_MEMORY,
+        LineKind.MARLIN,
+    }
+)
 _SAID_BELOW = ("Value error, ", "Assertion failed, ")  # pydantic, which checks vLLM's settings, gives its reason so
 _VLLM_PROCESS = re.compile(VLLM_PROCESSES)
 _FRAME = re.compile(r'File "(?P<path>[^"]{1,500})", line \d+,? in (?P<function>\w+)?')
@@ -96,7 +108,7 @@ def _read(lines: Iterable[tuple[int, str]], label: str) -> Log:
 
 
 @lru_cache(maxsize=4096)
-def _understood(message: str) -> tuple[str, str, Mapping[str, str]]:
+def _understood(message: str) -> tuple[LineKind, str, Mapping[str, str]]:
     """Kind, text and values. The cache also lets repeated lines share their memory."""
     text = redact(message[:_LONGEST_SETTINGS])
     kind, values = recognise(text)
@@ -113,7 +125,7 @@ class _Reader:
         self.serving = False
         self.recent: deque[Line] = deque(maxlen=_RECENT_LINES)  # while serving: what may begin the next start
         self.latest: dict[object, tuple[float, Line | None]] = {}  # by writer: when it last wrote, and what, if unkept
-        self.bars: dict[str, Line] = {}  # the latest redraw of each progress bar
+        self.bars: dict[LineKind, Line] = {}  # the latest redraw of each progress bar
         self.through_vllm: dict[object, bool] = {}  # by writer: whether its open traceback has a frame of vLLM's
         self.services: dict[str, int] = {}
         self.stats = {name: array("f" if dtype == "float32" else "d") for name, dtype in STATS.items()}
@@ -124,7 +136,7 @@ class _Reader:
         if parts.stamp:
             self.clock.set(parts.stamp)
         if self._add_stats(number, parts):
-            line = self._line(number, parts, "stats", message)
+            line = self._line(number, parts, LineKind.STATS, message)
             self.from_vllm = True
             if self.serving:
                 self.recent.append(line)
@@ -132,13 +144,13 @@ class _Reader:
                 self._keep_unread(line)
                 self.serving = True
             if ", Preemptions: " in message:
-                self._keep_rare(line._replace(kind="preempted", text="Preemptions"))
+                self._keep_rare(line._replace(kind=LineKind.PREEMPTED, text="Preemptions"))
         elif self._add_traceback(number, parts):
             pass
         elif is_wording(message):
             self._add_wording(self._line(number, parts, *_understood(message)))
         elif parts.level:
-            self._add_neighbour(self._line(number, parts, "", message))
+            self._add_neighbour(self._line(number, parts, LineKind.OTHER, message))
 
     def finish(self) -> Log:
         self._flush()
@@ -147,7 +159,9 @@ class _Reader:
         stats = pd.DataFrame(columns | {"service": services, "number": columns["number"].astype("int64")}, copy=False)
         return Log(self.label, tuple(sorted(self.kept, key=lambda line: line.number)), stats, self.from_vllm)
 
-    def _line(self, number: int, parts: Parts, kind: str, text: str, values: Mapping[str, str] = NO_VALUES) -> Line:
+    def _line(
+        self, number: int, parts: Parts, kind: LineKind, text: str, values: Mapping[str, str] = NO_VALUES
+    ) -> Line:
         service, node, process, pid, _, stamp, _ = parts
         return Line(self.label, number, self.clock.now_s, bool(stamp), service, node, process, pid, kind, text, values)
 
@@ -179,7 +193,7 @@ class _Reader:
         if call := _REMOTE_CALL.search(message, 0, 100):
             self._add_frame(number, parts, call[1] or call[2])
         if message.startswith("@") and message.endswith("GraphLaunch"):
-            self._keep_rare(self._line(number, parts, "in_graph_launch", message.rpartition(" ")[2][:40]))
+            self._keep_rare(self._line(number, parts, LineKind.IN_GRAPH_LAUNCH, message.rpartition(" ")[2][:40]))
         if message.startswith(_SAID_BELOW) and self.kept and "validation error" in (above := self.kept[-1]).text:
             text = f"{above.text.partition(': ')[0]}: {message.partition(', ')[2].partition(' [type=')[0]}"
             self.kept[-1] = above._replace(text=_understood(text)[1])
@@ -195,12 +209,12 @@ class _Reader:
             ours = through_vllm is None and bool(failure or WRAPPERS.search(text)) and not SIDE_EFFECTS.search(text)
             self.from_vllm |= ours and not (failure and failure.id in ("interrupted", "disk-full", "port-in-use"))
         if ours:
-            self._keep_rare(self._line(number, parts, "error", text))
+            self._keep_rare(self._line(number, parts, LineKind.ERROR, text))
         return True
 
     def _add_frame(self, number: int, parts: Parts, function: str | None) -> None:
         if function in FUNCTIONS:
-            self._keep_rare(self._line(number, parts, "frame", function))
+            self._keep_rare(self._line(number, parts, LineKind.FRAME, function))
 
     def _add_wording(self, line: Line) -> None:
         self.from_vllm |= line.kind not in NOT_ONLY_VLLM
@@ -256,7 +270,7 @@ class _Reader:
     def _keep_rare(self, line: Line) -> None:
         key = (line.service, line.node, line.pid, line.text[:100])
         self.repeats[key] += 1
-        if self.repeats[key] <= _MOST_REPEATS or line.kind in ("jit_begins", "jit_ends"):
+        if self.repeats[key] <= _MOST_REPEATS or line.kind in (LineKind.JIT_BEGINS, LineKind.JIT_ENDS):
             self._keep(line)
 
     def _keep(self, line: Line) -> None:

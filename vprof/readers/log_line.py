@@ -8,6 +8,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from vprof.catalog.log_lines import WORDINGS
+from vprof.tables.line_kinds import LineKind
 from vprof.tables.log import DAY_S, YEAR_S, clock_s
 
 _COLOUR = re.compile(r"(?:\x1b|\^\[|\x23033|\\u001b|\\x1b|\ufffd)\[[0-9;]{0,20}[A-Za-z]|\[[0-9;]{1,8}m")
@@ -101,11 +102,11 @@ def is_wording(message: str) -> bool:
     return _ANY_WORDING.match(message) is not None
 
 
-def recognise(message: str) -> tuple[str, Mapping[str, str]]:
+def recognise(message: str) -> tuple[LineKind, Mapping[str, str]]:
     for kind, pattern in _PATTERNS:
         if match := pattern.match(message):
             return kind, {name: value for name, value in match.groupdict().items() if value is not None}
-    return "", NO_VALUES
+    return LineKind.OTHER, NO_VALUES
 
 
 class Clock:

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from vprof.readers.json_values import json_values
 from vprof.readers.source import Source
-from vprof.tables.experts import EXPERT_COUNTS, MOST_EXPERTS, ExpertCounts
+from vprof.tables.expert_counts import EXPERT_COUNTS, MOST_EXPERTS, ExpertCounts
 from vprof.tables.model import MOST_LAYERS
 
 _LIMIT_BYTES = 512 << 20

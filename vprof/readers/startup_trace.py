@@ -12,6 +12,7 @@ from vprof.catalog.markers import PLUGIN_PREFIX
 from vprof.errors import VprofError
 from vprof.readers.log import parse_log
 from vprof.readers.sqlite import Database, open_database
+from vprof.tables.line_kinds import LineKind
 from vprof.tables.log import YEAR_S, Line, Log, clock_s
 from vprof.tables.startup_trace import Activity, Busy, StartupTrace, WorkerCall
 
@@ -31,7 +32,17 @@ _RANGES_OF_A_START = (f"{PLUGIN_PREFIX}phase ", f"{PLUGIN_PREFIX}rank ", "ncclCo
 _PHASE = re.compile(rf"{PLUGIN_PREFIX}phase name=(\w+)")
 _RANK = re.compile(rf"{PLUGIN_PREFIX}rank rank=(\d{{1,6}})")
 _LOCAL_TIME = re.compile(r"\d{4}-(0[1-9]|1[0-2])-(\d\d)[T ](\d\d):(\d\d):(\d\d)")
-_ENGINE_AT_WORK = frozenset({"joining", "joined", "load_begins", "loaded", "kv_sized", "captured", "engine_ready"})
+_ENGINE_AT_WORK = frozenset(
+    {
+        LineKind.JOINING,
+        LineKind.JOINED,
+        LineKind.LOAD_BEGINS,
+        LineKind.LOADED,
+        LineKind.KV_SIZED,
+        LineKind.CAPTURED,
+        LineKind.ENGINE_READY,
+    }
+)
 
 
 class _Export:
@@ -121,7 +132,9 @@ def _logs(export: _Export, label: str) -> list[Log]:
         log = parse_log(own, f"{label} (its log{f' {number}' if len(lines) > 1 else ''})")
         if log and log.lines:
             last = log.lines[-1]
-            mark = Line(log.label, len(own) + 1, last.time_s, False, last.service, "", "", None, "in_report", "", {})
+            mark = Line(
+                log.label, len(own) + 1, last.time_s, False, last.service, "", "", None, LineKind.IN_REPORT, "", {}
+            )
             logs.append(replace(log, lines=(*log.lines, mark)))
     return logs
 

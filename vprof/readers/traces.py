@@ -5,12 +5,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
-from vprof.nsys.export import export_sqlite
 from vprof.nsys.find import find_nsys
 from vprof.nsys.importer import import_stream
+from vprof.nsys.to_sqlite import export_sqlite
 from vprof.progress import working
 from vprof.readers.cache import Cache, derived_key, file_key
-from vprof.readers.export import open_export
 from vprof.readers.kinds import Kind
 from vprof.readers.nsys_sqlite import USED_TABLES, read_nsys_sqlite
 from vprof.readers.source import Source
@@ -18,6 +17,7 @@ from vprof.readers.sqlite import open_database
 from vprof.readers.startup_trace import read_embedded_logs, read_startup_trace
 from vprof.readers.store import Store, StoreWriter
 from vprof.readers.torch_trace import read_torch_trace
+from vprof.readers.vprof_export import open_export
 from vprof.tables.capture import Capture, Process
 from vprof.tables.events import Events
 from vprof.tables.log import Log
@@ -29,14 +29,16 @@ NSYS_KINDS = (Kind.REPORT, Kind.STREAM, Kind.NSYS_SQLITE)
 
 
 @dataclass(frozen=True)
-class Survey:
+class TraceContents:
+    """What a file holds, apart from its events."""
+
     capture: Capture
     logs: list[Log]  # the program's output, where the report holds it
     startup: StartupTrace | None
 
 
 @dataclass(frozen=True)
-class Trace:
+class TraceFile:
     """Names a capture and holds none of it, so any process that sees the file can take up the work."""
 
     source: Source
@@ -49,8 +51,8 @@ class Trace:
         beside = sorted(self.source.path.parent.glob("*.parquet")) if self.source.path.suffix == ".parquet" else []
         return derived_key(self.source, self.part, [file_key(Source.at(path)) for path in beside], *more)
 
-    def survey(self) -> Survey:
-        return self.cache.value(self.key("survey", self.source.label), self._survey)
+    def contents(self) -> TraceContents:
+        return self.cache.value(self.key("contents", self.source.label), self._read_contents)
 
     def events(self, process: Process) -> Events:
         return self._with_store(lambda store: store.events(process))
@@ -77,17 +79,19 @@ class Trace:
 
         return self.cache.use_file(file_key(self.source, "report"), "report.nsys-rep", build, read)
 
-    def _survey(self) -> Survey:
+    def _read_contents(self) -> TraceContents:
         self.cache.trim()  # here too, as a Dask worker has a cache of its own
         (capture, names), label = self._with_store(lambda store: (store.capture, store.names)), self.source.label
         if self.kind in NSYS_KINDS:
             return self.with_database(
-                lambda path: Survey(capture, read_embedded_logs(path, label), read_startup_trace(path, label, names))
+                lambda path: TraceContents(
+                    capture, read_embedded_logs(path, label), read_startup_trace(path, label, names)
+                )
             )
         if self.kind == Kind.EXPORT:
             with open_export(self.source) as export:
-                return Survey(capture, [], export.startup_trace(self.part))
-        return Survey(capture, [], None)
+                return TraceContents(capture, [], export.startup_trace(self.part))
+        return TraceContents(capture, [], None)
 
     def _with_store(self, read: Callable[[Store], T]) -> T:
         return self.cache.use(self.key("events"), self._build_store, lambda entry: read(Store(entry)))

@@ -1,1 +1,1 @@
-"""Results in, text, pages, plots and exports out; no arithmetic."""
+"""Blocks and charts to the terminal, pages, JSON and exports. It knows no topic."""

@@ -1,14 +1,18 @@
 """The parts that an answer is made of. Their strings are plain text: each renderer escapes them itself."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import pandas as pd
 
-from vprof.analysis.findings.finding import Finding
+from vprof.catalog.roles import ROW_LABELS
+from vprof.finding import Finding
+from vprof.phrases import listed, milliseconds
 
 UNKNOWN = "-"
+SIMULATED = "Simulated data: it shows how vprof works, not how any hardware does."
+_TOO_SMALL = 0.0005  # of the total, for a bar
 
 
 @dataclass(frozen=True)
@@ -78,3 +82,22 @@ def gain_words(finding: Finding) -> str:
 
 
 Block = Heading | Text | Code | Bars | Table | Advice
+
+
+def row_bars(ms_by_row: Mapping[str, float]) -> Bars:
+    total = sum(ms_by_row.values())
+    rows = sorted(ms_by_row.items(), key=lambda item: -item[1])
+    return Bars(
+        [Bar(row, ROW_LABELS[row], milliseconds(ms), ms / total) for row, ms in rows if ms > _TOO_SMALL * total]
+    )
+
+
+def findings_blocks(findings: list[Finding], most: int | None = None) -> list[Block]:
+    if not findings:
+        return []
+    blocks: list[Block] = [Heading("Findings"), Advice(findings[:most])]
+    if most and (rest := findings[most:]):
+        blocks.append(
+            Text(f"Also {listed(dict.fromkeys(finding.id for finding in rest))}: see vprof report, or --json.", "muted")
+        )
+    return blocks

@@ -1,7 +1,7 @@
 """One colour for each budget row and each phase of a start. All show on light and dark, and to colour-blind eyes."""
 
-from vprof.analysis.startup.words import PHASE_WORDS
 from vprof.catalog.roles import ROW_LABELS
+from vprof.catalog.startup_phases import PHASE_WORDS
 
 ROW_COLOURS = {
     "attention": "#4ebce1",

@@ -6,9 +6,8 @@ from typing import Any
 
 import pandas as pd
 
-from vprof.analysis.result import plain
-from vprof.analysis.summary import SCHEMA
 from vprof.phrases import printable
+from vprof.result import SCHEMA, plain
 
 _STARTS_A_FORMULA = ("=", "+", "-", "@", "\t", "\n")
 

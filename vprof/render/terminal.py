@@ -1,15 +1,20 @@
 """Blocks on a terminal."""
 
 import textwrap
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
-from rich.console import Console
+from rich.cells import cell_len
+from rich.console import Console, JustifyMethod
+from rich.table import Column as GridColumn
+from rich.table import Table as Grid
 from rich.text import Text as Styled
 
 from vprof.phrases import printable, shortened
 from vprof.render.blocks import Advice, Bars, Block, Code, Heading, Table, Text, gain_words
 
 _WIDEST = 120
+_UNLIMITED = 1 << 20
+_GAP = 2  # between columns
 _BAR_WIDTH = 30
 _NARROWEST_TEXT_COLUMN = 24
 _STYLES = {"plain": "", "strong": "bold", "muted": "dim", "warning": "yellow"}
@@ -68,10 +73,11 @@ def _bars(block: Bars, width: int) -> Iterator[Line]:
     label_width = max((len(bar.label) for bar in block.bars), default=0)
     value_width = max((len(bar.value) for bar in block.bars), default=0)
     room = min(_BAR_WIDTH, width - label_width - value_width - len("    100%   "))
+    rows = []
     for bar in block.bars:
         marks = "#" * round(min(bar.share, 1) * room)
-        line = f"  {bar.label:<{label_width}}  {bar.value:>{value_width}} {bar.share:>4.0%}  {marks}"
-        yield (f"{line}  {bar.note}" if bar.note else line).rstrip(), ""
+        rows.append([bar.label, f"{bar.value} {bar.share:>4.0%}", f"{marks}  {bar.note}"])
+    return ((line, "") for line in _aligned(rows, ["left", "right", "left"]))
 
 
 def _table(block: Table, width: int) -> Iterator[Line]:
@@ -80,20 +86,26 @@ def _table(block: Table, width: int) -> Iterator[Line]:
         [column.title, *(" ".join(printable(column.cell(value)).split()) for value in shown[column.key])]
         for column in block.columns
     ]
-    widths = [max(map(len, cells)) for cells in columns]
-    texts = [index for index, column in enumerate(block.columns) if column.format is None]
-    if texts:
+    widths = [max(map(cell_len, cells)) for cells in columns]
+    # Only the widest text gives way to a narrow screen, as rich would cut numbers too.
+    if texts := [index for index, column in enumerate(block.columns) if column.format is None]:
         widest = max(texts, key=widths.__getitem__)
-        excess = max(sum(widths) + 2 * len(widths) - width, 0)
-        widths[widest] = max(widths[widest] - excess, min(widths[widest], _NARROWEST_TEXT_COLUMN))
-    for number, row in enumerate(zip(*columns, strict=True)):
-        cells = [
-            shortened(cell, size).ljust(size) if index in texts else cell.rjust(size)
-            for index, (cell, size) in enumerate(zip(row, widths, strict=True))
-        ]
-        yield f"  {'  '.join(cells)}".rstrip(), "" if number else "bold"
+        excess = sum(widths) + _GAP * len(widths) - width
+        room = max(widths[widest] - excess, _NARROWEST_TEXT_COLUMN)
+        columns[widest] = [shortened(cell, room) for cell in columns[widest]]
+    sides: list[JustifyMethod] = ["left" if column.format is None else "right" for column in block.columns]
+    for number, line in enumerate(_aligned(zip(*columns, strict=True), sides)):
+        yield line, "" if number else "bold"
     if len(block.frame) > len(shown):
         yield f"  ... and {len(block.frame) - len(shown):,} more rows", "dim"
+
+
+def _aligned(rows: Iterable[Sequence[str]], sides: Sequence[JustifyMethod]) -> list[str]:
+    grid = Grid.grid(*(GridColumn(justify=side, no_wrap=True) for side in sides), padding=(0, _GAP))
+    for row in rows:
+        grid.add_row(*map(Styled, row))
+    lines = Console(width=_UNLIMITED, force_jupyter=False).render_lines(grid, pad=False)
+    return [(" " * _GAP + "".join(segment.text for segment in line)).rstrip() for line in lines]
 
 
 def _advice(block: Advice, width: int) -> Iterator[Line]:

@@ -10,7 +10,7 @@ import pandas as pd
 
 from vprof.redact import MASK, redact
 from vprof.tables.bench import LINK_SIZES, Bench, LinkTest
-from vprof.tables.experts import EXPERT_COUNTS, ExpertCounts
+from vprof.tables.expert_counts import EXPERT_COUNTS, ExpertCounts
 from vprof.tables.export_format import Piece
 from vprof.tables.kernel_table import KERNEL_SUMS, KernelTable
 from vprof.tables.log import Log
@@ -137,7 +137,7 @@ def _model(about: Any, tensors: pd.DataFrame) -> Model:
 
 
 def _bench(about: Any) -> Bench:
-    figures = {name: float(value) for name, value in about["tokens_per_s":].dropna().items()}
+    figures = {name: float(value) for name, value in about["tokens_per_s":"output_tokens"].dropna().items()}
     return Bench(about["file"], about["kind"], about["model"] or None, _whole(about["concurrency"]), **figures)
 
 

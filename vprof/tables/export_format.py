@@ -1,7 +1,7 @@
 """The tables of an export, as docs/exports.md describes them.
 
 Every later release must open format 1, so nothing here is derived from the code's own types. A table or a column
-that readers can do without may be added; any other change is a new format.
+that readers can do without may be added, in `_ADDED`; any other change is a new format.
 """
 
 from collections.abc import Sequence
@@ -19,8 +19,8 @@ _TYPES = {"": pa.int64(), "real": pa.float64(), "text": pa.string(), "bool": pa.
 _EVENT = "rank start_ns end_ns name:text"
 _OPERATION = f"{_EVENT} stream role:text own_ns step correlation launch_ns nvtx:text"
 
-# A column with no type is an integer.
-_COLUMNS = {
+# What every export has, and so never changes. A column with no type is an integer.
+_FORMAT_1 = {
     HEADER_TABLE: "format_version vprof_version:text table_name:text row_count",
     "captures": "capture file:text profiler:text host:text command:text utc_origin_ns shift_ns stacks:bool "
     "simulated:bool warnings:text",
@@ -56,10 +56,16 @@ _COLUMNS = {
     "total_tokens_per_s:real latency_s:real input_tokens:real output_tokens:real",
 }
 
-SCHEMAS = {
-    table: pa.schema([(name, _TYPES[kind]) for name, _, kind in (column.partition(":") for column in columns.split())])
-    for table, columns in _COLUMNS.items()
-}
+# Tables and columns that came later, in the same form. Where an export lacks one, it is read as empty or unknown.
+_ADDED: dict[str, str] = {}
+
+
+def _schema(columns: str) -> pa.Schema:
+    return pa.schema([(name, _TYPES[kind]) for name, _, kind in (column.partition(":") for column in columns.split())])
+
+
+REQUIRED_COLUMNS = {table: _schema(columns).names for table, columns in _FORMAT_1.items()}
+SCHEMAS = {table: _schema(f"{_FORMAT_1.get(table, '')} {_ADDED.get(table, '')}") for table in _FORMAT_1 | _ADDED}
 
 # What the frames hold where an export holds NULL.
 UNKNOWN = {"correlation": -1, "grid_x": 0, "grid_y": 0, "grid_z": 0}

@@ -11,6 +11,8 @@ from typing import NamedTuple
 
 import pandas as pd
 
+from vprof.tables.line_kinds import LineKind
+
 DAY_S = 86_400
 YEAR_S = 365 * DAY_S
 _DAYS_BEFORE_MONTH = (0, *accumulate((31, 28, 31, 30, 31, 30, 31, 31, 30, 31, 30)))
@@ -44,7 +46,7 @@ class Line(NamedTuple):
     node: str  # the address that Ray put in front
     process: str  # such as "Worker_TP0"
     pid: int | None
-    kind: str  # from catalog.log_lines; "error" for an exception; "" for a neighbour of a silence
+    kind: LineKind
     text: str  # without prefixes
     values: Mapping[str, str]  # the wording's named groups
 
@@ -65,6 +67,7 @@ class Log:
     def to_frames(self) -> dict[str, pd.DataFrame]:
         """Flat frames, each with a `log` column, so that those of several logs can share a table."""
         lines = pd.DataFrame(self.lines, columns=Line._fields)
+        lines["kind"] = [line.kind.value for line in self.lines]
         lines["values"] = [json.dumps(dict(line.values)) for line in self.lines]
         return {
             "log_lines": lines.astype({"time_s": "float64", "pid": "float64"}).assign(from_vllm=self.from_vllm),
@@ -76,6 +79,9 @@ class Log:
         """The inverse of `to_frames`, for the rows of one log."""
         frame = frames["log_lines"].astype({"time_s": "float64", "pid": "float64", "stamped": bool})
         frame["values"] = frame["values"].map(json.loads)
+        # A later release may know kinds of line that this one does not.
+        known_kinds = {kind.value: kind for kind in LineKind}
+        frame["kind"] = [known_kinds.get(value, LineKind.OTHER) for value in frame["kind"]]
         frame = frame.astype({"pid": "Int64"}).astype(object)
         rows = frame.where(frame.notna(), None)[list(Line._fields)].itertuples(index=False)
         lines = tuple(map(Line._make, rows))

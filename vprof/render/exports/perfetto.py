@@ -10,13 +10,14 @@ from pathlib import Path
 import msgspec
 import pandas as pd
 
-from vprof.analysis.comm.report import collective_frames
-from vprof.analysis.rank.frames import OP_FRAMES
 from vprof.errors import VprofError
 from vprof.phrases import step_noun
-from vprof.pipeline.answers import Answers
-from vprof.pipeline.export import event_frames
+from vprof.run.export_tables import event_frames
+from vprof.run.loaded import LoadedRun
 from vprof.tables.export_format import PERFETTO_OPENING
+from vprof.trace.comm.calls import collective_frames
+from vprof.trace.rank.frames import OP_FRAMES
+from vprof.trace.step_tables import step_frame
 
 _BATCH_ROWS = 50_000
 _OP_COLUMNS = ["start_ns", "end_ns", "name", "stream", "role", "step", "own_ns", "correlation"]
@@ -25,17 +26,17 @@ _OP_COLUMNS = ["start_ns", "end_ns", "name", "stream", "role", "step", "own_ns",
 Track = tuple[str, str, pd.DataFrame]
 
 
-def write_perfetto(run: Answers, path: Path) -> None:
-    members = run.joined.members
-    if not members:
+def write_perfetto(run: LoadedRun, path: Path) -> None:
+    processes = run.trace.processes
+    if not processes:
         raise VprofError(f"{run.label}: --format perfetto needs a trace that holds events.")
     zero_s = _seconds_before_zero(run)
-    about = json.dumps({"simulated": run.joined.simulated, "first_gpu_operation_s": zero_s})
-    collectives = collective_frames(run.joined, run.token_bytes)
+    about = json.dumps({"simulated": run.trace.simulated, "first_gpu_operation_s": zero_s})
+    collectives = collective_frames(run.trace, run.token_bytes)
     with gzip.open(path, "wb", compresslevel=3) if path.suffix == ".gz" else path.open("wb") as file:
         file.write(f'{PERFETTO_OPENING}{about[1:]},"displayTimeUnit":"ns","traceEvents":[\n'.encode())
         separator = b""
-        for index in range(len(members)):
+        for index in range(len(processes)):
             tracks = _tracks(run, index, next(collectives, None))
             for events in _events(index + 1, _title(run, index), tracks, zero_s * 10**9):
                 file.write(separator + b",\n".join(map(msgspec.json.encode, events)))
@@ -43,30 +44,30 @@ def write_perfetto(run: Answers, path: Path) -> None:
         file.write(b"\n]}\n")
 
 
-def _seconds_before_zero(run: Answers) -> int:
+def _seconds_before_zero(run: LoadedRun) -> int:
     """Perfetto drops what has a negative time, and the host is at work before the first GPU operation."""
     earliest_ns = 0
-    for member, shift_ns in zip(run.joined.members, run.joined.shifts, strict=True):
-        events = run.traced.events(member)
+    for process, shift_ns in zip(run.trace.processes, run.trace.shifts, strict=True):
+        events = run.trace_files.events(process)
         firsts = [frame["start_ns"].iloc[0] for frame in (events.ops, events.calls, events.ranges) if len(frame)]
         earliest_ns = min([earliest_ns, *(int(first) + shift_ns for first in firsts)])
     return math.ceil(-earliest_ns / 1e9)
 
 
-def _title(run: Answers, index: int) -> str:
-    member = run.joined.members[index]
-    capture, process = run.joined.captures[member.capture], member.process
-    who = (process.name or "process") if member.rank is None else f"rank {member.rank}"
+def _title(run: LoadedRun, index: int) -> str:
+    process = run.trace.processes[index]
+    capture = run.trace.captures[process.capture]
+    who = (process.name or "process") if process.rank is None else f"rank {process.rank}"
     where = [process.gpu, capture.host, f"pid {process.pid}", "simulated" if capture.simulated else None]
     return f"{who} ({', '.join(filter(None, where))})"
 
 
-def _tracks(run: Answers, index: int, collectives: pd.DataFrame | None) -> Iterator[Track]:
+def _tracks(run: LoadedRun, index: int, collectives: pd.DataFrame | None) -> Iterator[Track]:
     """`collectives` is None for a process that is no rank."""
     if collectives is not None:
-        own = run.joined.by_rank[run.joined.by_rank["rank"] == run.joined.members[index].rank]
+        own = run.trace.by_rank[run.trace.by_rank["rank"] == run.trace.processes[index].rank]
         steps = own[["start_ns", "end_ns", "step"]].merge(
-            run.steps.steps[["step", "phase", "requests", "tokens", "stall"]], on="step"
+            step_frame(run.trace)[["step", "phase", "requests", "tokens", "stall"]], on="step"
         )
         yield "steps", "step", steps.assign(name=steps["phase"].map(step_noun))
         # A collective first waits for the last rank to arrive, and then all transfer together.

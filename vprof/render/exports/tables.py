@@ -63,27 +63,36 @@ def query(pieces: Iterable[Piece], sql: str, parameters: Iterable[object], table
 
 
 def _in_format(pieces: Iterable[Piece]) -> Iterator[Batch]:
-    """The format's columns and no others, then the header."""
+    """The format's columns and no others, then the header. A topic's table that the format does not name is whole."""
     row_counts: Counter[str] = Counter()
     for name, frame in pieces:
         row_counts[name] += len(frame)
-        yield from _batches(name, frame[SCHEMAS[name].names])
-    header = [(FORMAT_VERSION, __version__, name, row_counts[name]) for name in SCHEMAS if name in row_counts]
+        yield from _batches(name, frame[SCHEMAS[name].names] if name in SCHEMAS else frame)
+    header = [(FORMAT_VERSION, __version__, name, count) for name, count in row_counts.items()]
     yield from _batches(HEADER_TABLE, rows_frame(HEADER_TABLE, header))
 
 
 def _batches(name: str, frame: pd.DataFrame) -> Iterator[Batch]:
     """One at least. They are small because each row spells out a name that the frame holds once."""
-    known = SCHEMAS[name]
+    known = SCHEMAS.get(name, pa.schema([]))
     for low in range(0, max(len(frame), 1), _BATCH_ROWS):
         columns = {}
         for key, values in frame.iloc[low : low + _BATCH_ROWS].items():
             column = pa.array(values, from_pandas=True)
-            column = column.cast(known.field(key).type) if key in known.names else column
+            column = column.cast(known.field(key).type if key in known.names else _stored_type(values))
             if (unknown := "" if column.type == pa.string() else UNKNOWN.get(key)) is not None:
                 column = compute.if_else(compute.equal(column, unknown), None, column)
             columns[key] = column
         yield name, pa.table(columns)
+
+
+def _stored_type(values: pd.Series) -> pa.DataType:
+    """The one of an export's four types that holds these values."""
+    if pd.api.types.is_bool_dtype(values):
+        return pa.bool_()
+    if pd.api.types.is_integer_dtype(values):
+        return pa.int64()
+    return pa.float64() if pd.api.types.is_float_dtype(values) else pa.string()
 
 
 def _fill(connection: sqlite3.Connection, batches: Iterable[Batch]) -> sqlite_utils.Database:

@@ -8,7 +8,7 @@ import matplotlib.style
 from markupsafe import Markup
 from matplotlib.figure import Figure
 
-from vprof.render.plots.chart import Chart
+from vprof.render.chart import Chart
 
 WIDTHS_IN = {"wide": 8.6, "narrow": 3.7}
 _INK = "#010203"

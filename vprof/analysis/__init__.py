@@ -1,1 +1,0 @@
-"""Tables in, results out; no I/O."""

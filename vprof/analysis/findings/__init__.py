@@ -1,1 +1,0 @@
-"""One small rule for each thing worth telling the user."""

@@ -1,0 +1,57 @@
+"""What was deployed. `run/settle.py` settles it once, from whichever input says so."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import Enum
+
+
+class Origin(Enum):
+    """Where a field of the deployment comes from."""
+
+    FLAG = "flag"  # one of vprof's own options
+    PLUGIN = "plug-in"
+    TRACE = "trace"  # its events, or the command line that it recorded
+    CONFIG = "config"
+    LOG = "log"
+
+
+@dataclass(frozen=True)
+class Deployment:
+    """What no input shows is None."""
+
+    engine: str | None = None
+    version: str | None = None
+    model: str | None = None  # its name or path
+    is_moe: bool | None = None
+
+    gpu: str | None = None
+    bandwidth_gb_s: float | None = None  # of one GPU's memory, where it was given and so outranks the GPU's name
+    nodes: int | None = None
+    tp: int | None = None
+    pp: int | None = None
+    dp: int | None = None
+    ep: int | None = None  # ranks that the experts are dealt among; 1 without expert parallelism
+    transport: str | None = None  # the slowest that NCCL's channels use: "NET/Socket", "NET/IB", "SHM" or "P2P"
+    all_reduce_backend: str | None = None  # the first in vLLM's order of choice, such as "CUSTOM" or "PYNCCL"
+
+    quantization: str | None = None  # vLLM's name for the method
+    weights: str | None = None  # a data type that outranks the config's
+    weights_gib_per_rank: float | None = None  # loaded by the rank that holds most
+    kv_dtype: str | None = None
+    eager: bool | None = None
+    capture_sizes: tuple[int, ...] | None = None  # the numbers of tokens that have a CUDA graph
+    speculative: bool | None = None
+    acceptance_length: float | None = None  # output tokens per request and step under speculation
+
+    batch: int | None = None  # requests decoded together, where a flag or the log gives one number
+    context: int | None = None  # tokens already in each request
+
+    sources: Mapping[str, Origin | None] = field(default_factory=dict)  # for each field above
+
+    def is_from(self, origin: Origin, name: str) -> bool:
+        """Whether the named field is known, and from there."""
+        return getattr(self, name) is not None and self.sources.get(name) is origin
+
+    @property
+    def speculates(self) -> bool:
+        return bool(self.speculative or (self.acceptance_length or 1) > 1)

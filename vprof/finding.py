@@ -1,0 +1,42 @@
+"""A finding, and the order in which findings are told."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Literal
+
+from vprof.result import NOT_IN_JSON
+
+# failure: the program died. capture: the evidence is faulty. slow: serving. startup: the start. note: no fault.
+Kind = Literal["failure", "capture", "slow", "startup", "note"]
+_ORDER: tuple[Kind, ...] = ("failure", "capture", "slow", "startup", "note")
+_ORDER_FOR_THE_RATE: tuple[Kind, ...] = ("failure", "capture", "slow", "note", "startup")
+
+
+@dataclass(frozen=True)
+class Finding:
+    id: str
+    kind: Kind
+    text: str  # what is so, with the figures that show it
+    fix: str  # what to type, or what to collect next
+    gain_percent: float | None = None  # the most that tokens/s could rise
+    saves_s: float | None = None  # the most that the start could shorten
+    passing: bool = field(default=False, metadata=NOT_IN_JSON)  # it slows some requests, but not the steady rate
+
+
+def gain_percent(time: float, saved: float) -> float | None:
+    """How much a rate rises when `saved` comes off `time`. None if nothing would be left."""
+    return 100 * max(saved, 0) / (time - saved) if time > saved else None
+
+
+def ranked(findings: Iterable[Finding], about_the_rate: bool = False) -> list[Finding]:
+    """Someone who captured steps, or gave a model to set a rate against, is not asking about the start.
+
+    Findings that rank alike keep the order in which they were given.
+    """
+    order = _ORDER_FOR_THE_RATE if about_the_rate else _ORDER
+
+    def place(finding: Finding) -> tuple[int, float, bool]:
+        aside = about_the_rate and finding.passing
+        return order.index("note" if aside else finding.kind), -(finding.gain_percent or finding.saves_s or 0), aside
+
+    return sorted(findings, key=place)

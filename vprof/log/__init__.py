@@ -1,0 +1,1 @@
+"""A log's lines to starts, settings and serving windows."""

@@ -1,0 +1,32 @@
+"""All of a run's log files, cut into starts once."""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+from vprof.log.ending import Ending, find_ending
+from vprof.log.serving import Serving, analyse_serving
+from vprof.log.starts import StartLog, find_starts, main_start
+from vprof.tables.log import Log
+
+
+class RunLog:
+    def __init__(self, files: Sequence[Log]) -> None:
+        self.files = files
+        self._endings = {start_log: find_ending(start_log) for start_log in find_starts(files)}
+        # The start whose settings and serving describe the run. With no log, it has no lines.
+        self.main = main_start(list(self._endings)) or StartLog([])
+
+    @property
+    def starts(self) -> list[tuple[StartLog, Ending]]:
+        """In order of time. Stats lines alone are no start."""
+        return [
+            (start_log, ending) for start_log, ending in self._endings.items() if start_log.milestones or ending.death
+        ]
+
+    @property
+    def main_failed(self) -> bool:
+        return self.main in self._endings and self._endings[self.main].outcome == "failed"
+
+    @cached_property
+    def serving(self) -> Serving | None:
+        return analyse_serving(self.main) if self.main.lines else None

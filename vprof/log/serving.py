@@ -1,0 +1,116 @@
+"""Serving, from the periodic lines of a log."""
+
+from dataclasses import dataclass, field, replace
+
+import pandas as pd
+
+from vprof import thresholds
+from vprof.log.quote import Quote
+from vprof.log.starts import StartLog
+from vprof.log.writers import Writers
+from vprof.result import NOT_IN_JSON, Result
+from vprof.tables.line_kinds import LineKind
+from vprof.tables.log import Line
+
+
+@dataclass(frozen=True)
+class JitStall:
+    compiler: str
+    kernel: str
+    seconds: float | None  # only some compilers log their end
+    line: Quote
+
+
+@dataclass(frozen=True, eq=False)
+class Serving(Result):
+    by_batch: pd.DataFrame  # requests, tokens_per_s, tokens_per_s_per_request (medians), windows
+    engines: int  # under data parallelism, every figure is one engine's
+    busy_windows: int
+    steady_windows: int
+    mean_tokens_per_s: float | None  # over all busy windows, prefill included
+    peak_kv_percent: float | None
+    peak_waiting: int | None
+    full_cache_windows: int  # in which the cache was full and requests waited
+    acceptance_length: float | None
+    jit_stalls: tuple[JitStall, ...]
+    windows: pd.DataFrame = field(metadata=NOT_IN_JSON)  # one row for each stats line; `steady` marks those used
+
+
+def analyse_serving(start_log: StartLog) -> Serving | None:
+    windows, stalls = _windows(start_log.stats()), _jit_stalls(start_log)
+    busy = (windows["tokens_per_s"] > 0) | (windows["prompt_tokens_per_s"] > 0) | (windows["requests"] > 0)
+    acceptance = start_log.acceptance_length
+    if not (busy.any() or stalls or acceptance):
+        return None
+    steady = windows.loc[windows["steady"], ["requests", "tokens_per_s"]]
+    by_batch = steady.groupby("requests")["tokens_per_s"].agg(tokens_per_s="median", windows="size").reset_index()
+    by_batch = by_batch.astype({"requests": int, "tokens_per_s": float}).round(2)
+    by_batch.insert(2, "tokens_per_s_per_request", (by_batch["tokens_per_s"] / by_batch["requests"]).round(2))
+    peak_waiting = _known(windows["waiting"].max())
+    return Serving(
+        by_batch=by_batch,
+        engines=max(windows["engine"].nunique(), 1),
+        busy_windows=int(busy.sum()),
+        steady_windows=len(steady),
+        mean_tokens_per_s=_known(windows.loc[busy, "tokens_per_s"].mean()),
+        peak_kv_percent=_known(windows["kv_percent"].max()),
+        peak_waiting=None if peak_waiting is None else int(peak_waiting),
+        full_cache_windows=int(
+            ((windows["kv_percent"] >= thresholds.FULL_CACHE_PERCENT) & (windows["waiting"] > 0)).sum()
+        ),
+        acceptance_length=acceptance,
+        jit_stalls=stalls,
+        windows=windows,
+    )
+
+
+def _known(value: float) -> float | None:
+    return None if pd.isna(value) else round(float(value), 2)
+
+
+def _windows(stats: pd.DataFrame) -> pd.DataFrame:
+    """A line gives the tokens of a whole window but the requests at its end, so the count must have held throughout."""
+    columns = ["time_s", "engine", "prompt_tokens_per_s", "tokens_per_s", "requests", "waiting", "kv_percent"]
+    windows = stats.loc[stats["requests"].notna(), columns].reset_index(drop=True)
+    engines = windows.groupby("engine")
+    length_s = engines["time_s"].diff()
+    windows["steady"] = (
+        (windows["requests"] > 0)
+        & (windows["requests"] == engines["requests"].shift())
+        & (windows["tokens_per_s"] > 0)
+        & (windows["prompt_tokens_per_s"] <= thresholds.MOST_PROMPT_SHARE * windows["tokens_per_s"])
+        & ~(length_s > thresholds.LONGEST_WINDOW * length_s.dropna().quantile(0.25) + 1)
+    )
+    windows["time_s"] -= windows["time_s"].min()
+    return windows
+
+
+def _jit_stalls(start_log: StartLog) -> tuple[JitStall, ...]:
+    """One for each kernel: every rank compiles the same ones."""
+    since = next(
+        iter(
+            start_log.lines_of(LineKind.READY)
+            or start_log.lines_of(LineKind.ENGINE_READY)[-1:]
+            or start_log.lines_of(LineKind.STATS)
+        ),
+        None,
+    )
+    writers = Writers(start_log)
+    stalls: dict[str, JitStall] = {}
+    begun: dict[object, Line] = {}
+    seconds: dict[str, dict[object, float]] = {}
+    for line in start_log.lines_of(LineKind.JIT_STALL, LineKind.JIT_BEGINS, LineKind.JIT_ENDS):
+        if line.kind != LineKind.JIT_STALL and not (since and (line.time_s or 0) > (since.time_s or 0)):
+            continue
+        kernel, writer = line.values["kernel"], writers.of(line)
+        if line.kind != LineKind.JIT_ENDS:
+            stalls.setdefault(kernel, JitStall(line.values.get("compiler", "FlashInfer"), kernel, None, Quote.of(line)))
+        if line.kind == LineKind.JIT_BEGINS:
+            begun[writer, kernel] = line
+        elif line.kind == LineKind.JIT_ENDS and (opened := begun.pop((writer, kernel), None)):
+            spent = seconds.setdefault(kernel, {})
+            spent[writer] = spent.get(writer, 0) + (line.time_s or 0) - (opened.time_s or 0)
+    return tuple(
+        replace(stall, seconds=max(seconds[kernel].values())) if kernel in seconds else stall
+        for kernel, stall in stalls.items()
+    )

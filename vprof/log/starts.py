@@ -1,0 +1,262 @@
+"""Which lines belong to which start. A file may hold several starts, and a start may lie in several files."""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import pandas as pd
+
+from vprof import thresholds
+from vprof.catalog.log_lines import MILESTONES
+from vprof.tables.line_kinds import LineKind
+from vprof.tables.log import DAY_S, Line, Log
+
+TIME_ZONE_STEP_S = 900
+
+_PREAMBLE = frozenset(
+    {
+        LineKind.OTHER,
+        LineKind.PLATFORM,
+        LineKind.RAY_BEGINS,
+        LineKind.ARCHITECTURE,
+        LineKind.EAGER,
+        LineKind.NO_COMPILE,
+        LineKind.NSYS_COMMAND,
+    }
+)
+_OPENERS = frozenset({LineKind.BANNER, LineKind.ARGS, LineKind.HEADLESS})
+_PAST_SET_UP = frozenset(
+    {LineKind.STATS, LineKind.FAILED_TO_START, LineKind.DIED}
+    | {kind for kind, milestone in MILESTONES.items() if milestone.phase not in ("launch", "distributed")}
+)
+_NUMBERED_ENGINE = re.compile(r"(?:EngineCore\w*)?")
+
+
+@dataclass(frozen=True)
+class Part:
+    """One start's lines in one file, or in one service of a file that holds several."""
+
+    log: Log
+    lines: list[Line]
+    next_number: float  # where the following start begins
+
+    @cached_property
+    def times_s(self) -> list[float]:
+        return [line.time_s for line in self.lines if line.stamped and line.time_s is not None]
+
+    @cached_property
+    def pids(self) -> set[int]:
+        return {line.pid for line in self.lines if line.pid is not None}
+
+    def first(self, kind: LineKind) -> Line | None:
+        return next((line for line in self.lines if line.kind == kind), None)
+
+    @cached_property
+    def leads(self) -> bool:
+        return not self.first(LineKind.HEADLESS) and any(
+            map(self.first, (LineKind.BANNER, LineKind.ARGS, LineKind.ENGINE))
+        )
+
+
+class StartLog:
+    """The lines of one start, from every node, and of the serving that followed it."""
+
+    def __init__(self, parts: list[Part]) -> None:
+        self.parts = parts
+        lines = [line for part in parts for line in part.lines]
+        # In time order. A file with no stamps is a traceback or the like, which comes last.
+        undated = {(part.log.label, part.lines[0].service) for part in parts if not part.times_s}
+        self.lines = sorted(
+            lines, key=lambda line: math.inf if (line.log, line.service) in undated else line.time_s or -math.inf
+        )
+        self._by_kind: dict[LineKind, list[Line]] = {kind: [] for kind in LineKind}
+        for line in self.lines:
+            self._by_kind[line.kind].append(line)
+
+    def lines_of(self, *kinds: LineKind) -> list[Line]:
+        if len(kinds) == 1:
+            return self._by_kind[kinds[0]]
+        present = {kind for kind in kinds if self._by_kind[kind]}
+        return [line for line in self.lines if line.kind in present] if present else []
+
+    def value(self, kind: LineKind, name: str) -> str | None:
+        return next((line.values[name] for line in self.lines_of(kind) if name in line.values), None)
+
+    @cached_property
+    def milestones(self) -> list[Line]:
+        # The API server warms up its chat template, which is no part of the engine's warm-up.
+        return [
+            line
+            for line in self.lines
+            if line.kind in MILESTONES and not (MILESTONES[line.kind].phase == "warmup" and is_frontend(line))
+        ]
+
+    @cached_property
+    def acceptance_length(self) -> float | None:
+        """Output tokens per step under speculation, with each window weighed by the tokens drafted in it."""
+        stats = self.stats()
+        windows = stats.loc[stats["acceptance_length"] >= 1, ["acceptance_length", "drafted_tokens"]].astype(float)
+        weights = windows["drafted_tokens"].fillna(1)
+        if not weights.sum():
+            return None
+        return round(float((windows["acceptance_length"] * weights).sum() / weights.sum()), 3)
+
+    def stats(self) -> pd.DataFrame:
+        part = next((part for part in self.parts if part.first(LineKind.STATS)), self.parts[0])
+        stats, first = part.log.stats, part.lines[0]
+        stats = stats.iloc[slice(*stats["number"].searchsorted([first.number, part.next_number]))]
+        return stats if len(stats["service"].cat.categories) < 2 else stats[stats["service"] == first.service]
+
+
+def is_frontend(line: Line) -> bool:
+    return line.process.lower().startswith("apiserver")
+
+
+def find_starts(logs: Sequence[Log]) -> list[StartLog]:
+    parts = [part for log in logs for part in _split(log)]
+    if len({(id(part.log), part.lines[0].service) for part in parts}) < 2:
+        return [StartLog([part]) for part in parts]
+    groups: list[list[Part]] = []
+    seen = set()
+    # A report's own copy of a log may be given beside the log itself: the longer copy stands.
+    for part in sorted((part for part in parts if part.leads), key=lambda part: -part.lines[-1].number):
+        opener = part.first(LineKind.ENGINE) or part.first(LineKind.ARGS) or part.lines[0]
+        key = (opener.service, opener.time_s, opener.pid, opener.text)
+        if key not in seen:
+            seen.add(key)
+            groups.append([part])
+    for part in parts:
+        if not part.leads:
+            _join(part, groups)
+    groups.sort(key=lambda group: min(group[0].times_s, default=math.inf))
+    return [StartLog(group) for group in groups]
+
+
+def main_start(starts: Sequence[StartLog]) -> StartLog | None:
+    """The start that a run is about: the last that served, else the last that was ready, else the last."""
+    served, ready = (LineKind.STATS,), (LineKind.READY, LineKind.ENGINE_READY)
+    for kinds in (served, ready, (LineKind.ENGINE, LineKind.ARGS), tuple(MILESTONES)):
+        if found := next((start_log for start_log in reversed(starts) if start_log.lines_of(*kinds)), None):
+            return found
+    return starts[-1] if starts else None
+
+
+def _split(log: Log) -> Iterator[Part]:
+    services: dict[str, list[Line]] = defaultdict(list)
+    for line in log.lines:
+        services[line.service].append(line)
+    for lines in services.values():
+        current: list[Line] = []
+        seen = _Seen()
+        for line in lines:
+            if seen.is_over_at(line):
+                preamble = _take_preamble(current, line)
+                if current:
+                    yield Part(log, current, [*preamble, line][0].number)
+                current, seen = preamble, _Seen()
+            elif line.kind in (LineKind.BANNER, LineKind.ARGS) and seen.is_empty:
+                current = [old for old in current if old.kind != LineKind.RAY_BEGINS or _close(old, line)]
+            current.append(line)
+            seen.add(line)
+        yield Part(log, current, math.inf)
+
+
+@dataclass
+class _Seen:
+    """What a start has shown so far, by which the next one is told from it."""
+
+    openers: set[LineKind] = field(default_factory=set)
+    engines: set[str] = field(default_factory=set)  # by their processes' names
+    error: bool = False
+    advanced: bool = False  # it has got past setting up its ranks, or has died
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.openers or self.engines or self.error or self.advanced)
+
+    def add(self, line: Line) -> None:
+        if line.kind is LineKind.ENGINE:
+            self.engines.add(line.process)
+        elif line.kind in _OPENERS:
+            self.openers.add(line.kind)
+        elif line.kind is LineKind.ERROR:
+            self.error = True
+        elif line.kind in _PAST_SET_UP:
+            self.advanced = True
+
+    def is_over_at(self, line: Line) -> bool:
+        """Whether the line opens another start."""
+        if line.kind in _OPENERS:
+            again = line.kind in self.openers
+            return again or bool(self.engines) or self.advanced or (line.kind is LineKind.BANNER and self.error)
+        if line.kind is LineKind.ENGINE:
+            # Data-parallel engines start side by side, under different names or as Ray actors.
+            again = line.process in self.engines and _NUMBERED_ENGINE.fullmatch(line.process) is not None
+            return again or self.advanced
+        return False
+
+
+def _take_preamble(lines: list[Line], opener: Line) -> list[Line]:
+    taken = [opener]
+    while lines and lines[-1].kind in _PREAMBLE and lines[-1].pid in (None, opener.pid):
+        if lines[-1].stamped and not _close(lines[-1], taken[-1]):
+            break
+        taken.append(lines.pop())
+        if taken[-1].kind == LineKind.PLATFORM and not (
+            lines and lines[-1].kind in (LineKind.PLATFORM, LineKind.RAY_BEGINS)
+        ):
+            break
+    return taken[:0:-1]
+
+
+def _close(earlier: Line, later: Line) -> bool:
+    return (
+        earlier.time_s is None
+        or later.time_s is None
+        or 0 <= later.time_s - earlier.time_s <= thresholds.PREAMBLE_GAP_S
+    )
+
+
+def _join(part: Part, groups: list[list[Part]]) -> None:
+    """Adds another node's part, or the same node's other stream, to the start that it belongs to."""
+    stream = (part.log, part.lines[0].service)
+    others = [group for group in groups if (group[0].log, group[0].lines[0].service) != stream]
+    if not part.times_s:
+        others = [group for group in others if group[0].pids & part.pids] or (others if len(others) == 1 else [])
+        if others:
+            max(others, key=lambda group: max(group[0].times_s, default=0)).append(part)
+            return
+    else:
+        # Every rank leaves the rendezvous at the same moment, which shows how the clocks differ.
+        for group in sorted(others, key=lambda group: _distance_s(group[0], part)):
+            offset_s = _clock_offset_s(group[0], part)
+            if _distance_s(group[0], part)[0] <= thresholds.NODES_APART_S or _is_time_zone(offset_s):
+                group.append(_shifted(part, offset_s) if abs(offset_s) > thresholds.LOG_CLOCKS_AGREE_S else part)
+                return
+    groups.append([part])
+
+
+def _distance_s(head: Part, part: Part) -> tuple[float, float]:
+    if not head.times_s:
+        return math.inf, math.inf
+    apart_s = max(min(head.times_s) - max(part.times_s), min(part.times_s) - max(head.times_s), 0)
+    return apart_s, abs(min(head.times_s) - min(part.times_s))
+
+
+def _clock_offset_s(head: Part, part: Part) -> float:
+    ours, theirs = head.first(LineKind.JOINED), part.first(LineKind.JOINED)
+    if not (ours and theirs and ours.time_s and theirs.time_s) or ours.values["rank"] == theirs.values["rank"]:
+        return 0
+    return ours.time_s - theirs.time_s
+
+
+def _is_time_zone(offset_s: float) -> bool:
+    return TIME_ZONE_STEP_S / 2 < abs(offset_s) < DAY_S and abs(math.remainder(offset_s, TIME_ZONE_STEP_S)) <= 10
+
+
+def _shifted(part: Part, offset_s: float) -> Part:
+    lines = [line if line.time_s is None else line._replace(time_s=line.time_s + offset_s) for line in part.lines]
+    return Part(part.log, lines, part.next_number)

@@ -1,1 +1,0 @@
-"""Inputs to results: rank by rank, then across ranks."""

@@ -1,1 +1,0 @@
-"""Figures, each described once for the report and for `vprof.plot`."""

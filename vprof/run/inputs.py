@@ -1,0 +1,188 @@
+"""The paths that a user gave, sorted into traces and documents."""
+
+import shutil
+import sys
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from vprof.errors import VprofError
+from vprof.nsys.find import find_nsys
+from vprof.progress import warn, working
+from vprof.readers.bench import read_bench
+from vprof.readers.cache import Cache
+from vprof.readers.expert_counts import read_expert_counts
+from vprof.readers.kernel_table import read_kernel_table
+from vprof.readers.kinds import Foreign, Kind, folder_contents, kind_of, not_a_log
+from vprof.readers.log import read_log
+from vprof.readers.model import read_model
+from vprof.readers.nccl_tests import read_nccl_tests
+from vprof.readers.routes import read_routes
+from vprof.readers.source import Source
+from vprof.readers.traces import NSYS_KINDS, TraceFile
+from vprof.readers.vprof_export import is_perfetto_export, open_export
+from vprof.run.options import Options
+from vprof.tables.documents import Documents
+from vprof.tables.line_kinds import LineKind
+from vprof.tables.log import Log
+
+STDIN = "-"
+_PIPE_LIMIT_BYTES = 4 << 30
+_STREAMS = {".log", ".out", ".err", ".stdout", ".stderr"}  # one of a job's may well have nothing of vLLM's in it
+
+
+@dataclass
+class Inputs:
+    labels: list[str]
+    cache: Cache
+    scratch: "tempfile.TemporaryDirectory[str]"  # lives as long as the run does
+    files: list[Path] = field(default_factory=list)
+    traces: list[TraceFile] = field(default_factory=list)
+    documents: Documents = field(default_factory=Documents)
+    exported_logs: list[Log] = field(default_factory=list)  # the output that was inside the exported reports
+    nccl_logs: list[Log] = field(default_factory=list)  # NCCL_DEBUG_FILE's, which add to a log but are none
+
+
+def gather(paths: Sequence[str | Path], options: Options, local: bool = True) -> Inputs:
+    """`local`: reports are to be exported on this machine."""
+    if not paths:
+        raise VprofError("Name at least one input: a report, a trace, a log, a model's config, or a folder of these.")
+    scratch = tempfile.TemporaryDirectory(prefix="vprof-", ignore_cleanup_errors=True)
+    inputs = Inputs([str(path) for path in paths], Cache(Path(scratch.name) if options.no_cache else None), scratch)
+    given = [_source(path, Path(scratch.name)) for path in paths]
+    found = [_contents(source) for source in given]
+    found = [[(_named_in_utf8(source), kind) for source, kind in _without_perfetto(pairs)] for pairs in found]
+    everything = [pair for pairs in found for pair in pairs]
+    # vLLM writes a table of the same kernels beside each trace.
+    has_traces = any(kind in (*NSYS_KINDS, Kind.TORCH) for _, kind in everything)
+    exported = {
+        (source.path.parent if source.path.suffix == ".parquet" else source.path).with_suffix("")
+        for source, kind in everything
+        if kind in (Kind.NSYS_SQLITE, Kind.EXPORT)
+    }
+    useless = []
+    for asked, pairs in zip(given, found, strict=True):
+        useful = False
+        for source, kind in pairs:
+            if source.path.resolve() in inputs.files or (kind == Kind.KERNEL_TABLE and has_traces):
+                useful = True
+            elif (
+                kind == Kind.REPORT
+                and source.path.with_suffix("") in exported
+                and local
+                and not find_nsys(options.nsys)
+            ):
+                warn(f"no nsys was found, so {source.label} is read from the export beside it.")
+                useful = True
+            elif _add(inputs, source, kind, options):
+                useful = True
+            else:
+                continue
+            inputs.files.append(source.path.resolve())
+        useless += [] if useful else [asked]
+    for asked in useless:
+        if asked.path.is_dir():
+            raise asked.error("holds no report, trace, log, table or config that vprof knows.")
+        if not inputs.documents.logs or asked.path.suffix not in _STREAMS:
+            kind_of(asked)  # which knows more exact causes
+            raise not_a_log(asked)
+        warn(f"{asked.label} has none of vLLM's lines, and is passed over.")
+    if inputs.documents.logs:
+        inputs.documents.logs += inputs.nccl_logs
+    elif inputs.nccl_logs:
+        alone = f"{inputs.nccl_logs[0].label}: has only NCCL's lines, which are read only beside vLLM's log."
+        if all(kind == Kind.LOG for _, kind in everything):
+            raise VprofError(alone)
+        warn(alone)
+    # Last, so that a file outranks its copy in an export.
+    for source in {source.path.resolve(): source for source, kind in everything if kind == Kind.EXPORT}.values():
+        _add_exported_documents(inputs, source)
+    if len({model.config_json for model in inputs.documents.models}) > 1:
+        first, *_, last = inputs.documents.models
+        raise VprofError(f"{first.label} and {last.label} are different models. Give one.")
+    return inputs
+
+
+def _contents(source: Source) -> list[tuple[Source, Kind]]:
+    if source.path.is_dir():
+        return folder_contents(source)
+    try:
+        return [(source, kind_of(source))]
+    except Foreign:
+        if source.path.suffix in _STREAMS and not source.head().strip():
+            return []
+        raise
+
+
+def _named_in_utf8(source: Source) -> Source:
+    """A file's name may hold other bytes, which no table can."""
+    return Source(source.path, source.label.encode(errors="backslashreplace").decode())
+
+
+def _without_perfetto(pairs: list[tuple[Source, Kind]]) -> list[tuple[Source, Kind]]:
+    kept = [(source, kind) for source, kind in pairs if not (kind == Kind.TORCH and is_perfetto_export(source))]
+    if pairs and not kept:
+        raise pairs[0][0].error("is vprof's export for Perfetto, which is no input. Export with --format sqlite.")
+    return kept
+
+
+def _add_exported_documents(inputs: Inputs, source: Source) -> None:
+    with open_export(source) as export:
+        inputs.documents.add_exported(export.documents(), source.label)
+        Documents(inputs.exported_logs).add_exported(export.documents(embedded_logs=True), source.label)
+        inputs.files += [path.resolve() for path in export.files]
+
+
+def _source(path: str | Path, scratch: Path) -> Source:
+    source = Source.at(Path(path).expanduser())
+    try:
+        if str(path) != STDIN and (source.path.is_file() or source.path.is_dir()):
+            return source
+        # A pipe can be read only once, and a file's kind is told before it is read.
+        label = "stdin" if str(path) == STDIN else source.label
+        with (
+            open(sys.stdin.fileno(), "rb", closefd=False) if str(path) == STDIN else source.path.open("rb") as pipe,
+            tempfile.NamedTemporaryFile(dir=scratch, delete=False) as copy,
+            working(f"Reading {label} to its end"),
+        ):
+            while data := pipe.read(1 << 20):
+                if copy.write(data) and copy.tell() > min(_PIPE_LIMIT_BYTES, shutil.disk_usage(scratch).free):
+                    raise VprofError(
+                        f"{label}: is over the limit of {_PIPE_LIMIT_BYTES >> 30} GB for a pipe, or fills the disk."
+                    )
+        return Source(Path(copy.name), label)
+    except OSError as error:
+        raise source.error(f"cannot be read: {error.strerror}.") from None
+
+
+def _add(inputs: Inputs, source: Source, kind: Kind, options: Options) -> bool:
+    documents = inputs.documents
+    match kind:
+        case Kind.LOG:
+            with working(f"Reading {source.label}"):
+                log = read_log(source)
+            if log:
+                documents.logs.append(log)
+            elif any(line.kind in (LineKind.CHANNEL, LineKind.COMMUNICATOR) for line in log.lines):
+                inputs.nccl_logs.append(log)
+            else:
+                return False
+        case Kind.MODEL:
+            documents.models.append(read_model(source))
+        case Kind.ROUTES | Kind.EXPERT_COUNTS:
+            documents.expert_counts.append((read_routes if kind == Kind.ROUTES else read_expert_counts)(source))
+        case Kind.KERNEL_TABLE:
+            documents.kernel_tables.append(read_kernel_table(source))
+        case Kind.BENCH:
+            documents.benches.append(read_bench(source))
+        case Kind.NCCL_TESTS:
+            documents.links.append(read_nccl_tests(source))
+        case Kind.EXPORT:
+            with open_export(source) as export:
+                inputs.traces += [
+                    TraceFile(source, kind, inputs.cache, part=part) for part in range(export.capture_count)
+                ]
+        case _:
+            inputs.traces.append(TraceFile(source, kind, inputs.cache, options.nsys))
+    return True

@@ -1,0 +1,98 @@
+"""A run's inputs, read, and what every topic starts from. Each thing is worked out once, when it is first wanted."""
+
+import functools
+from collections.abc import Callable, Sequence
+from concurrent.futures import Executor
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, TypeVar
+
+from vprof.deployment import Deployment
+from vprof.log.run_log import RunLog
+from vprof.run.inputs import Inputs, gather
+from vprof.run.options import Options
+from vprof.run.settle import settle_deployment
+from vprof.run.trace_files import TraceFiles, read_traces
+from vprof.tables.documents import Documents
+from vprof.tables.model import Model
+from vprof.trace.health import Health, check_health
+from vprof.trace.processes import refuse_if_unlike
+from vprof.trace.run_trace import RunTrace
+
+T = TypeVar("T")
+
+
+class LoadedRun:
+    def __init__(self, options: Options, inputs: Inputs, trace_files: TraceFiles) -> None:
+        self.options, self.inputs, self.trace_files = options, inputs, trace_files
+        self.worked_out: dict[object, Any] = {}  # by the functions marked `once_per_run`
+
+    @property
+    def label(self) -> str:
+        return " ".join(self.inputs.labels)
+
+    @property
+    def has_trace(self) -> bool:
+        return bool(self.trace_files.files)
+
+    @cached_property
+    def documents(self) -> Documents:
+        """A log file, its copy in an export and the output inside a report are all one log."""
+        embedded = [log for contents in self.trace_files.contents for log in contents.logs if log]
+        logs = self.inputs.documents.logs or [*self.inputs.exported_logs, *embedded]
+        distinct = {tuple((line.number, line.time_s, line.text) for line in log.lines): log for log in reversed(logs)}
+        return replace(self.inputs.documents, logs=list(distinct.values())[::-1])
+
+    @property
+    def model(self) -> Model | None:
+        return next(iter(self.documents.models), None)
+
+    @cached_property
+    def log(self) -> RunLog:
+        return RunLog(self.documents.logs)
+
+    @cached_property
+    def deployment(self) -> Deployment:
+        return settle_deployment(self.options, self.trace_files, self.log, self.model)
+
+    @cached_property
+    def trace(self) -> RunTrace:
+        """Without a trace among the inputs, it has no ranks and no steps."""
+        files = self.trace_files
+        return RunTrace(files.captures, files.processes, files.tables, self.deployment)
+
+    @cached_property
+    def health(self) -> Health:
+        """Only for a run that has a trace."""
+        return check_health(self.trace)
+
+    @property
+    def token_bytes(self) -> int | None:
+        """What one token adds to an all-reduce."""
+        facts = next((rank.plugin_facts for rank in self.trace.ranks), {})
+        if "hidden_size" in facts:
+            return facts["hidden_size"] * facts.get("dtype_bytes", 2)
+        return self.model.hidden_size * self.model.activation_bytes if self.model and self.model.hidden_size else None
+
+
+def load_run(paths: Sequence[str | Path], options: Options, executor: Executor | None = None) -> LoadedRun:
+    inputs = gather(paths, options, local=executor is None)
+    run = LoadedRun(options, inputs, read_traces(inputs.traces, options, executor))
+    if inputs.traces and not options.no_cache:
+        inputs.cache.trim()
+    if len(run.trace_files.files) > 1 and not run.trace.in_step:
+        refuse_if_unlike(run.trace.captures, [file.source.label for file in run.trace_files.files], run.trace.ranks)
+    return run
+
+
+def once_per_run(work_out: Callable[[LoadedRun], T]) -> Callable[[LoadedRun], T]:
+    """Keeps a function's result with its run, so that topics can ask for each other's results freely."""
+
+    @functools.wraps(work_out)
+    def remembered(run: LoadedRun) -> T:
+        if work_out not in run.worked_out:
+            run.worked_out[work_out] = work_out(run)
+        return run.worked_out[work_out]
+
+    return remembered

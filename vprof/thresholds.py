@@ -1,0 +1,133 @@
+"""Every threshold by which vprof judges a run. docs/method.md and docs/findings.md give them in context."""
+
+# Ranks
+HELPER_SHARE = 0.05  # of a worker's kernels: a process beside it with fewer is no rank
+CAPTURES_APART_NS = 30e9  # captures further apart, whose collectives do not match, are of different runs
+MOST_HANDOVERS = 8  # sends and receives in a pipeline stage's step; other uses have one in each layer
+UNLIKE_STEPS = 0.1  # of the steps: if the ranks' requests differ in more, they are replicas
+
+# Steps without markers
+PAUSE_NS = 20_000_000  # far above any gap between launches
+FEWEST_MODEL_KERNELS = 6  # in a forward pass; an output head or one layer's piece has fewer
+MOST_GEMMS_IN_ATTENTION = 15  # between two piecewise graphs; an eager pass has more
+SMALL_PASS = 0.25  # a drafter's pass is below this share of the model's
+SHALLOW_DRAFTER = 0.5  # or below this share of its time, if it has fewer kernels too
+WHOLE_PASS = 0.9  # of the usual pass
+FEWEST_REPEATS = 3
+REPEAT_TOLERANCE = 0.1  # of the usual number of launches from one occurrence to the next
+REGULAR_REPEATS = 0.75  # of the occurrences
+REPEATS_COVER = 0.5  # of all the launches
+REPEATS_WITH_HOST_COPIES = 0.9  # of the occurrences
+RARER_REPEAT_COVERS = 0.9  # of what the best so far covers, above which a commoner kernel takes its place
+MOST_WARM_UP_PASSES = 4  # after the graphs are captured
+READY_NS = 200_000_000  # the least wait between warming up and the first request
+PROFILE_RUN_SHARE = 0.5  # of the usual pass
+
+# Phase and tokens
+MOST_DRAFT_TOKENS = 16  # for each request; a step with more holds prompt tokens
+FEWEST_LAYERS = 2  # a step with this many attention kernels outside its graphs is not one graph
+SHORTEST_PASS_NS = 200_000  # of a graph whose kernels were not traced
+
+# Stalls and rates
+STALL_TIMES_USUAL = 5.0
+STALL_EXCESS_MS = 100.0
+FEWEST_ALIKE_STEPS = 3  # to tell what is usual
+RARE_PAUSE = 0.5  # of the steps; a pause after more of them may be a slow host
+ENOUGH_STEPS = 0.5  # of a phase's: a rate from fewer would pass for that of them all
+
+# Pairing steps across ranks
+FEWEST_INTERVALS = 3  # between steps, to have a rhythm
+CLEARLY_BETTER_RHYTHM = 0.35  # the best offset's mismatch, as a share of the next best's
+SAME_STEP = 0.25  # of a step, where the clocks are known to agree
+COINCIDES = 0.01  # of a step, where they are not
+
+# Matching collectives
+ENDS_AGREE_NS = 30_000
+ENDS_AGREE_OF_TRANSFER = 0.5
+AGREEING_CALLS = 0.75
+AGREEING_CALLS_TO_PROVE = 0.9  # of an operation that need not end together
+FEWEST_CALLS_TO_PROVE = 8
+STRAY_END_NS = 1_000_000
+STRAY_ONE_IN = 10  # a step with more stray ends than one in this many calls has lost events
+MOST_CLOCK_DRIFT = 200e-6
+WALL_CLOCKS_AGREE_NS = 5e9  # asked only where too few steps are there to show that the ranks ran together
+FEWEST_STEPS_TOGETHER = 4
+SAME_BYTES_PER_TOKEN = 0.75  # of the all-reduces, for that size to be taken as the hidden size
+
+# The late rank
+LATE_WAIT_SHARE = 0.6  # the late rank's wait, at most, over the others' mean
+LATE_GAP_OF_BUSY = 0.04
+LATE_IN_STEPS = 0.75
+LATE_CAUSE_EXPLAINS = 0.4  # of the others' extra wait
+MORE_WORK = 0.02  # more thread blocks than the others
+ONLY_EXPERTS = 0.9  # of its extra compute
+GEMMS_UNAFFECTED = 0.25  # the GEMMs' slowdown over the experts'
+
+# Findings from a trace
+KERNELS_LOST = 0.01  # of the work launched, not counting the capture's end
+KERNELS_LOST_AT_END = 0.2
+GRAPHS_UNTRACED = 0.05  # of GPU time
+UNRECOGNISED = 0.1  # of GPU time
+UNRECOGNISED_IN_STEPS = 0.05  # of a step
+FEW_STEPS = 3
+HOST_BOUND = 0.15  # `idle_host`, of a step
+COMM_HEAVY = 0.15  # transfer, of a step
+SLOWER_THAN_LINK = 2.0
+EXPERT_SKEW = 0.05  # time lost to the slowest rank's experts, of a step
+NEAR_ENOUGH_PERCENT = 3.0  # a gain below this is not worth a finding
+
+# Kernel tables
+UNLISTED_TIME = 0.01  # of a table's total, in rows that it left out
+UNSURE_GEMM = 0.1  # of GPU time, in GEMMs whose names were cut
+
+# The ceiling
+NEAR_CEILING = 0.65  # of the ceiling's rate
+SLOW_KERNELS = 0.5  # of the bandwidth
+WORTH_NAMING = 0.15  # of the step, or of its bytes
+WORTH_NAMING_FOR_4_BITS = 0.05  # of a step's bytes
+WORTH_QUANTISING = 1.1  # times the ceiling
+# With more requests than this, arithmetic may limit a GEMM before memory does.
+LARGE_BATCH = 64
+# The log's size also counts buffers and vision and draft layers, so it may be well over the config's, but not under.
+LOGGED_SIZE_RANGE = (0.8, 1.7)
+
+# Measured routes
+BEYOND_CHANCE = 4  # standard errors above even routing; more than the usual 3, as a maximum's tail is long
+UNEVEN_RANKS = 1.10  # the busiest rank's tokens over the mean
+CURABLE_SHARE = 0.05  # of the busiest rank's tokens
+LEAST_GAIN_PERCENT = 2
+
+# Comparing runs
+LIKE_LENGTHS = 1.25  # the longer load's tokens over the shorter's
+FEWEST_SIZES_TO_ESTIMATE = 3
+
+# Serving, from a log
+MOST_PROMPT_SHARE = 0.25  # of the generated tokens, for a window to count as decoding
+LONGEST_WINDOW = 1.5  # times the usual; a longer one takes in idle time
+FULL_CACHE_PERCENT = 95
+FULL_CACHE_WINDOWS = 2
+FULL_CACHE_SHARE = 0.02  # of the busy windows
+POOR_ACCEPTANCE = 1.3
+
+# Which lines are one start, and how it ended
+PREAMBLE_GAP_S = 120  # lines further apart than this, before a start's banner, are not part of it
+NODES_APART_S = 120  # how far apart two nodes' parts of one start may lie
+LOG_CLOCKS_AGREE_S = 2
+CAUSE_BEFORE_DEATH_S = 30  # while serving, an error older than this did not kill the engine
+
+# A start's timeline
+SILENCE_S = 10  # the shortest that is called unexplained
+SILENCE_WHILE_LAUNCHING_S = 60  # starting a Python process is silent by nature
+SHORTEST_DOWNLOAD_S = 10  # where a version does not log it, and it shows only as a wait before the weights are read
+ONE_STRETCH_S = 2  # traced copies or captures with shorter pauses between them are one stretch
+SLOWER_RANK_S = 5
+SLOWER_RANK_RATIO = 1.1
+
+# Findings about a start
+# A phase is worth a finding from this many seconds and this share of the start, less its download.
+LARGE_S = 10
+LARGE_SHARE = 0.1
+USUAL_LAUNCH_S = 45
+FAST_DISK_GB_PER_S = 3  # a local NVMe drive
+FEW_GRAPH_SIZES = 8
+SMALLER_LARGEST_GRAPH = 32

@@ -1,0 +1,37 @@
+"""The questions that vprof answers, one folder each.
+
+A topic of one run is a folder whose `__init__.py` defines `TOPIC`, and one line of `TOPICS`. Its command with `--json`
+and `--csv`, its method on `Run`, its findings, its sections of the report and its tables in an export follow from that.
+
+`summary` and `doctor` draw on all the topics, and `scaling` and `diff` take several runs, so those are not listed.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    from vprof.topics.topic import Topic
+
+
+class Listed(NamedTuple):
+    """All that `vprof --help` needs, so that it can answer without loading any analysis."""
+
+    name: str  # of its folder, its command and its method
+    help: str | None = None  # None if it has no command or method, and speaks only through findings and the report
+
+    @property
+    def topic(self) -> "Topic":
+        return importlib.import_module(f"{__name__}.{self.name}").TOPIC
+
+
+# Of two findings that rank alike, that of the earlier topic is told first.
+TOPICS = (
+    Listed("capture"),
+    Listed("steps", "Each phase's rate and budget, and every step."),
+    Listed("startup", "Where a start's time went, or why it failed."),
+    Listed("comm", "All-reduce and other collectives: transfer or waiting, and who is late."),
+    Listed("kernels", "Time by role and by kernel."),
+    Listed("serving"),
+    Listed("moe", "MoE time by layer and rank, and load by expert."),
+    Listed("ceiling", "The most tokens/s that memory bandwidth allows, and the steps down from it."),
+)

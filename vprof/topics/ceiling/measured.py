@@ -1,0 +1,50 @@
+"""The rate to set beside the ceiling, from the input that gives it best."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from vprof.catalog.roles import ROWS
+from vprof.deployment import Deployment, Origin
+from vprof.run.loaded import LoadedRun
+from vprof.trace.phases import Phase
+from vprof.trace.run_trace import RunTrace
+
+
+@dataclass(frozen=True)
+class Measured:
+    tokens_per_s_per_request: float  # under speculation, a trace's steps/s times the acceptance length if known
+    source: str  # in words: "the trace", "the log"
+    step_ms: float | None = None  # the mean steady decode step
+    budget_ms: Mapping[str, float] | None = None  # that step by budget row
+
+
+def as_measured(run: LoadedRun) -> tuple[Deployment, Measured | None]:
+    """The rate at `--batch`, else at the input's own batch; and the deployment under the load that gave that rate."""
+    deployment, serving, benches = run.deployment, run.log.serving, run.documents.benches
+    batch = deployment.batch if deployment.is_from(Origin.FLAG, "batch") else None
+    decode = run.trace.phases["decode"]
+    if decode and decode.budget_ms and not run.trace.pipelined:
+        return _in_the_trace(run.trace, decode, replace(deployment, batch=batch or decode.batch))
+    measured = None
+    if serving and len(serving.by_batch):
+        rates = serving.by_batch.set_index("requests")["tokens_per_s_per_request"]
+        batch = batch or int(rates.index.min())
+        if batch in rates.index:
+            measured = Measured(float(rates[batch]), "the log")
+    elif len(benches) == 1 and benches[0].tokens_per_s_per_request and benches[0].concurrency:
+        batch = batch or benches[0].concurrency
+        if batch == benches[0].concurrency:
+            measured = Measured(benches[0].tokens_per_s_per_request, "the benchmark")
+    return replace(deployment, batch=batch), measured
+
+
+def _in_the_trace(trace: RunTrace, decode: Phase, deployment: Deployment) -> tuple[Deployment, Measured | None]:
+    steps = trace.steady_steps("decode")
+    steps = steps[(steps["requests"] == deployment.batch) | steps["requests"].isna()]
+    if steps.empty:
+        return deployment, None
+    if decode.speculative and decode.tokens_per_s and steps["per_request"].notna().any():
+        deployment = replace(deployment, acceptance_length=float(steps["per_request"].mean()))
+    step_ms = float(steps["ms"].mean())
+    rate = 1000 * (deployment.acceptance_length or 1) / step_ms
+    return deployment, Measured(rate, "the trace", step_ms, steps[list(ROWS)].mean().to_dict())

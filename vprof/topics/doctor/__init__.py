@@ -1,0 +1,1 @@
+"""Is this machine ready, and what can these inputs answer?"""

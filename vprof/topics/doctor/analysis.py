@@ -1,0 +1,99 @@
+"""What one input can and cannot answer."""
+
+from dataclasses import dataclass
+
+from vprof.finding import Finding
+from vprof.phrases import RECORD_COMMAND, counted
+from vprof.result import Result
+from vprof.run.loaded import LoadedRun
+from vprof.topics.capture.findings import graphs_not_traced, kernels_lost
+from vprof.topics.comm.analysis import Comm
+from vprof.topics.steps.findings import tokens_unknown
+from vprof.topics.summary.analysis import summary_of
+from vprof.trace.phases import main_phase
+
+
+@dataclass(frozen=True)
+class Question:
+    question: str
+    answerable: bool
+    detail: str  # what answers it, or what would
+
+
+@dataclass(frozen=True, eq=False)
+class Examination(Result):
+    input: str
+    error: str | None  # why it cannot be read at all
+    questions: list[Question]
+    findings: list[Finding]  # the faults of the capture
+    better_capture: str | None  # the command for one that answers more
+
+
+def unreadable(label: str, error: str) -> Examination:
+    return Examination(label, error, [], [], None)
+
+
+def examine(run: LoadedRun) -> Examination:
+    summary = summary_of(run)
+    phase, comm = main_phase(summary.phases), summary.comm
+    faults = [finding for finding in summary.findings if finding.kind == "capture"]
+    hidden = bool(graphs_not_traced(run) or kernels_lost(run))
+    rates = []
+    if phase and phase.tokens_per_s:
+        rates.append(f"{phase.name} only" if phase.name != "decode" else f"from {counted(phase.steps, 'decode step')}")
+    if summary.serving and len(summary.serving.by_batch):
+        rates.append("from the log's stats lines")
+    rates += ["from the benchmark"] * bool(summary.benchmarks)
+    split = bool(comm and comm.matched and not (phase and phase.name in comm.untraced))
+    uncounted = tokens_unknown(run)
+    timed_starts = [start for start in summary.starts if start.total_s]
+    traced = [
+        _ask(
+            "How many tokens/s?",
+            rates[0] if rates else None,
+            ("pass --acceptance N" if phase and phase.speculative and phase.batch else "pass --batch N")
+            if uncounted
+            else "needs decode steps, or a log with stats lines",
+        ),
+        _ask(
+            "Where does a step's time go?",
+            f"steps from {summary.step_source}" if phase and phase.budget_ms and not hidden else None,
+            "needs every kernel traced" if hidden else "needs a trace with steps on a GPU",
+        ),
+        _ask(
+            "Transfer or waiting, and who is late?",
+            f"{counted(comm.matched, 'collective')} matched" if comm and split else None,
+            _why_unsplit(comm, hidden),
+        ),
+    ]
+    others = [
+        _ask(
+            "Is it the hardware's limit?",
+            "the ceiling is known" if summary.ceiling else None,
+            "needs the model's config.json, and perhaps --gpu and --tp",
+        ),
+        _ask(
+            "Which experts are hot?",
+            "from measured routes" if summary.moe and summary.moe.experts else None,
+            "needs routed_experts from --enable-return-routed-experts",
+        ),
+        _ask(
+            "Where did the start go?",
+            counted(len(timed_starts), "start") if timed_starts else None,
+            "needs the log from launch, or vprof record --startup",
+        ),
+    ]
+    better = RECORD_COMMAND if faults or not all(question.answerable for question in traced[:2]) else None
+    return Examination(run.label, None, traced + others, faults, better)
+
+
+def _why_unsplit(comm: Comm | None, hidden: bool) -> str:
+    if comm and comm.unsplit_reason:
+        return "needs every rank of one run"
+    if hidden:
+        return "needs every kernel traced"
+    return "its collectives need not end together, so cannot be split" if comm else "no collectives are in it"
+
+
+def _ask(question: str, answer: str | None, need: str) -> Question:
+    return Question(question, answer is not None, answer or need)

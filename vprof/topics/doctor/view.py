@@ -1,0 +1,42 @@
+"""The machine's checks, and what inputs can answer."""
+
+from collections.abc import Sequence
+
+import pandas as pd
+
+from vprof.nsys.machine import Check
+from vprof.render.blocks import Advice, Block, Code, Column, Heading, Table, Text
+from vprof.topics.doctor.analysis import Examination
+
+_VERDICTS = {True: "ok", False: "fault", None: "note"}
+_QUESTIONS = (Column("question", "question"), Column("answerable", "it can tell"), Column("detail", ""))
+
+
+def machine_view(checks: Sequence[Check]) -> list[Block]:
+    blocks: list[Block] = []
+    for check in checks:
+        blocks.append(
+            Text(f"[{_VERDICTS[check.ok]}] {check.name}: {check.detail}", "warning" if check.ok is False else "plain")
+        )
+        blocks += _prose_and_commands(check.fix)
+    return blocks
+
+
+def examination_view(examination: Examination) -> list[Block]:
+    blocks: list[Block] = [Heading(examination.input)]
+    if examination.error:
+        return [*blocks, Text("It cannot be read.", "warning"), *_prose_and_commands(examination.error)]
+    blocks.append(
+        Advice(examination.findings) if examination.findings else Text("The capture has no fault that vprof knows.")
+    )
+    questions = pd.DataFrame(map(vars, examination.questions))
+    blocks.append(
+        Table(questions.assign(answerable=questions["answerable"].map({True: "yes", False: "no"})), _QUESTIONS)
+    )
+    if examination.better_capture:
+        blocks += [Text("For a capture that answers more, run this on every node:"), Code(examination.better_capture)]
+    return blocks
+
+
+def _prose_and_commands(text: str) -> list[Block]:
+    return [Code(line.strip()) if line.startswith(" ") else Text(line) for line in text.splitlines()]

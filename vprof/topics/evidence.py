@@ -1,0 +1,55 @@
+"""Ways of looking at a run that the rules of several topics share."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import replace
+
+from vprof import thresholds
+from vprof.finding import Finding, gain_percent
+from vprof.log.starts import StartLog
+from vprof.phrases import counted, figure, milliseconds
+from vprof.run.loaded import LoadedRun
+from vprof.trace.phases import Phase
+
+
+def in_main_phase(judge: Callable[[LoadedRun, Phase], Finding | None]) -> Callable[[LoadedRun], Finding | None]:
+    """For a rule about the budget of the phase that the answer is about. Without such a budget it finds nothing."""
+
+    @functools.wraps(judge)
+    def rule(run: LoadedRun) -> Finding | None:
+        phase = run.trace.main_phase
+        if not phase or not phase.budget_ms or not (finding := judge(run, phase)):
+            return None
+        if phase.steady_steps >= thresholds.FEW_STEPS:
+            return finding
+        # The first steps under a profiler are its slowest.
+        caution = f"That is from {counted(phase.steady_steps, 'step')} only: record more before you act."
+        return replace(finding, text=f"{finding.text} {caution}")
+
+    return rule
+
+
+def in_server_log(judge: Callable[[LoadedRun, StartLog], Finding | None]) -> Callable[[LoadedRun], Finding | None]:
+    """For a rule about what the log shows to be slowing the server. Of a start that failed it finds nothing."""
+
+    @functools.wraps(judge)
+    def rule(run: LoadedRun) -> Finding | None:
+        return judge(run, run.log.main) if run.log.files and not run.log.main_failed else None
+
+    return rule
+
+
+def step_gain(phase: Phase, saved_ms: float) -> float | None:
+    """The rise in tokens/s, in percent, if the mean step were this much shorter."""
+    return gain_percent(phase.mean_step_ms or 0, saved_ms)
+
+
+def stall_words(run: LoadedRun, cause: str, why: str) -> str | None:
+    """What the trace's stalls of this cause cost; None if it has none."""
+    stalled = run.trace.steps[run.trace.steps["stall"] == cause]
+    if stalled.empty:
+        return None
+    return (
+        f"{counted(len(stalled), 'step')} stalled for {milliseconds(stalled['ms'].sum())} {why}, first at"
+        f" {figure(stalled['start_ns'].min() / 1e9)} s. The rates leave that out."
+    )

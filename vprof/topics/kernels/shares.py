@@ -1,0 +1,99 @@
+"""Shares of GPU time by role, from kernel tables alone."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import pandas as pd
+
+from vprof.catalog.kernels import classify
+from vprof.catalog.roles import ROLES
+from vprof.result import Result
+from vprof.tables.kernel_table import KernelTable
+
+_CUT = ("...", "\u2026")
+# These run dense and expert GEMMs alike, and only the end of the name tells which.
+_TWO_PURPOSE_GEMM = r"GemmUniv|cutlass::gemm::|deep_gemm::\w*gemm"
+
+
+@dataclass(frozen=True, eq=False)
+class KernelShares(Result):
+    total_ms: float
+    roles_ms: dict[str, float]  # summed durations of all tables; rows that a table left out are `other`
+    role_shares: dict[str, float]
+    tables: pd.DataFrame  # table, rank, total_ms, unlisted_ms, collectives
+    roles: pd.DataFrame  # table, rank, role, calls, total_ms, share (of its table)
+    kernels: pd.DataFrame  # table, rank, name, role, calls, total_ms, mean_us, share
+    unsure_gemm_share: float  # counted as dense GEMM under a name cut before it could say "experts"
+
+
+def analyse_kernel_tables(tables: Sequence[KernelTable]) -> KernelShares:
+    tables = sorted(_distinct(tables), key=lambda table: (table.rank is None, table.rank or 0))
+    frames = [_kernels(table) for table in tables]
+    kernels = pd.concat(frames).sort_values("total_ms", ascending=False, kind="stable", ignore_index=True)
+    roles = pd.concat(map(_roles, tables, frames), ignore_index=True)
+    totals = pd.DataFrame(
+        {
+            "table": [table.label for table in tables],
+            "rank": pd.array([table.rank for table in tables], "Int64"),
+            "total_ms": [_total_ms(table) for table in tables],
+            "unlisted_ms": [table.unlisted_ns / 1e6 for table in tables],
+            "collectives": [_collectives(table) for table in tables],
+        }
+    )
+    total_ms = float(totals["total_ms"].sum())
+    roles_ms: dict[str, float] = {role: float(roles.loc[roles["role"] == role, "total_ms"].sum()) for role in ROLES}
+    names = kernels["name"].str
+    unsure = (kernels["role"] == "gemm") & names.endswith(_CUT) & names.contains(_TWO_PURPOSE_GEMM)
+    return KernelShares(
+        total_ms=total_ms,
+        roles_ms=roles_ms,
+        role_shares={role: time_ms / (total_ms or 1) for role, time_ms in roles_ms.items()},
+        tables=totals,
+        roles=roles,
+        kernels=kernels,
+        unsure_gemm_share=float(kernels.loc[unsure, "total_ms"].sum()) / (total_ms or 1),
+    )
+
+
+def _distinct(tables: Sequence[KernelTable]) -> list[KernelTable]:
+    """A table given twice counts once, even if saved in two forms that cut the names differently."""
+    kept: list[KernelTable] = []
+    figures = ["calls", "total_ns"]
+    for table in sorted(tables, key=lambda table: table.rank is None):
+        if not any(
+            table.rank in (None, other.rank) and table.kernels[figures].equals(other.kernels[figures]) for other in kept
+        ):
+            kept.append(table)
+    return kept
+
+
+def _total_ms(table: KernelTable) -> float:
+    return (int(table.kernels["total_ns"].sum()) + table.unlisted_ns) / 1e6
+
+
+def _collectives(table: KernelTable) -> int:
+    return int(table.kernels["calls"][[classify(name).is_call for name in table.kernels["name"]]].sum())
+
+
+def _kernels(table: KernelTable) -> pd.DataFrame:
+    rows = table.kernels
+    frame = rows[["name"]].assign(
+        role=[classify(name).role for name in rows["name"]],
+        calls=rows["calls"],
+        total_ms=rows["total_ns"] / 1e6,
+        mean_us=rows["total_ns"] / 1e3 / rows["calls"].where(rows["calls"] > 0),
+    )
+    return _labelled(table, frame)
+
+
+def _roles(table: KernelTable, kernels: pd.DataFrame) -> pd.DataFrame:
+    sums = kernels.groupby("role")[["calls", "total_ms"]].sum().reindex(list(ROLES), fill_value=0)
+    sums.loc["other", "total_ms"] += table.unlisted_ns / 1e6
+    return _labelled(table, sums[sums["total_ms"] > 0].reset_index())
+
+
+def _labelled(table: KernelTable, frame: pd.DataFrame) -> pd.DataFrame:
+    frame = frame.assign(share=frame["total_ms"] / (_total_ms(table) or 1))
+    frame.insert(0, "rank", pd.array([table.rank] * len(frame), "Int64"))
+    frame.insert(0, "table", table.label)
+    return frame

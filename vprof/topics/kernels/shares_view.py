@@ -1,0 +1,82 @@
+"""What kernel tables show, and what they cannot."""
+
+from vprof import thresholds
+from vprof.catalog.kernel_names import short_name
+from vprof.catalog.roles import ROW_LABELS
+from vprof.phrases import RECORD_COMMAND, counted, milliseconds
+from vprof.render.blocks import Bar, Bars, Block, Code, Column, Heading, Table, Text
+from vprof.render.display import shows
+from vprof.topics.kernels.shares import KernelShares
+
+_KERNELS_LISTED = 25
+_KERNELS = (
+    Column("name", "kernel"),
+    Column("role", "role"),
+    Column("calls", "calls", ",d"),
+    Column("total_ms", "total ms", ",.1f"),
+    Column("mean_us", "mean us", ",.1f"),
+    Column("share", "share", ".1%"),
+)
+
+
+@shows(KernelShares)
+def kernel_tables_view(shares: KernelShares, kernels: int = _KERNELS_LISTED) -> list[Block]:
+    """`kernels` is how many of the longest to list; 0 for none."""
+    bars = [
+        Bar(role, ROW_LABELS[role], milliseconds(shares.roles_ms[role]), share)
+        for role, share in sorted(shares.role_shares.items(), key=lambda item: -item[1])
+        if share > 0
+    ]
+    opening = f"{counted(len(shares.tables), 'kernel table')}: {milliseconds(shares.total_ms)} of summed GPU time."
+    blocks: list[Block] = [Text(opening, "strong"), Bars(bars), *_cautions(shares)]
+    if len(shares.tables) > 1:
+        blocks += [Heading("Side by side"), _side_by_side(shares, _which_table(shares))]
+    if kernels:
+        blocks += [Heading("Longest kernels"), longest_kernels(shares, kernels)]
+    return [*blocks, *_limits(shares)]
+
+
+def longest_kernels(shares: KernelShares, limit: int = _KERNELS_LISTED) -> Table:
+    kernels = shares.kernels
+    frame = kernels.assign(name=kernels["name"].map(short_name), role=kernels["role"].map(ROW_LABELS))
+    return Table(frame, [_which_table(shares), *_KERNELS] if len(shares.tables) > 1 else _KERNELS, limit)
+
+
+def _which_table(shares: KernelShares) -> Column:
+    by_rank = shares.tables["rank"].notna().all() and shares.tables["rank"].is_unique
+    return Column("rank", "rank", "d") if by_rank else Column("table", "table")
+
+
+def _cautions(shares: KernelShares) -> list[Block]:
+    notes = []
+    if (shares.tables["unlisted_ms"] > thresholds.UNLISTED_TIME * shares.tables["total_ms"]).any():
+        notes.append("A table lists only its longest rows. The time of the rest is under other kernels.")
+    if shares.unsure_gemm_share > thresholds.UNSURE_GEMM and _experts_may_be_hidden(shares):
+        notes.append(
+            f"{shares.unsure_gemm_share:.0%} of the time is in GEMMs whose names the table cut short. They are counted "
+            "as dense; in an MoE model some may be the experts'."
+        )
+    return [Text(note, "muted") for note in notes]
+
+
+def _experts_may_be_hidden(shares: KernelShares) -> bool:
+    return 0 < shares.role_shares["moe"] < shares.unsure_gemm_share
+
+
+def _side_by_side(shares: KernelShares, where: Column) -> Table:
+    wide = shares.roles.pivot_table(index="table", columns="role", values="share", fill_value=0)
+    roles = [Column(role, label, ".1%") for role, label in ROW_LABELS.items() if role in wide]
+    return Table(shares.tables.join(wide, on="table"), [where, Column("total_ms", "total ms", ",.0f"), *roles])
+
+
+def _limits(shares: KernelShares) -> list[Block]:
+    comm = ", nor transfer from waiting for a late rank" if shares.roles_ms["comm"] else ""
+    return [
+        Heading("What only a trace can tell"),
+        Text(
+            "A table has no timeline. It gives no tokens/s and no idle time, and cannot tell prefill from "
+            f"decode{comm}. Kernels that overlap are each counted in full. Give vprof the trace that the table was "
+            "made from (.nsys-rep or .pt.trace.json.gz), or record one:"
+        ),
+        Code(RECORD_COMMAND),
+    ]

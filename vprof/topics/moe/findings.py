@@ -1,0 +1,72 @@
+"""Ranks that wait for the busiest experts. A trace shows what that costs, and routes what would cure it."""
+
+from dataclasses import replace
+
+from vprof import thresholds
+from vprof.finding import Finding, gain_percent
+from vprof.phrases import milliseconds
+from vprof.run.loaded import LoadedRun
+from vprof.topics.evidence import in_main_phase, step_gain
+from vprof.topics.moe.analysis import moe_of
+from vprof.topics.moe.load import ExpertLoad
+from vprof.trace.phases import Phase
+
+
+def expert_imbalance(run: LoadedRun) -> Finding | None:
+    moe, phase = moe_of(run), run.trace.main_phase
+    in_trace = _waiting_in_the_trace(run)
+    if moe.experts is None:
+        return in_trace
+    if in_trace is None:
+        step_ms = phase.mean_step_ms if phase else None
+        return uneven_routes(moe.experts, moe.time.parts_ms["experts"] / step_ms if moe.time and step_ms else None)
+    if (in_routes := uneven_routes(moe.experts, None)) is None:
+        return in_trace
+    return replace(in_routes, text=f"{in_routes.text} {in_trace.text}", gain_percent=in_trace.gain_percent)
+
+
+def uneven_routes(load: ExpertLoad, moe_share: float | None) -> Finding | None:
+    """`moe_share` is the expert GEMMs' share of a step on the mean rank, where a trace gives it."""
+    now, best = load.rank_max_over_mean, load.redundant_rank_max_over_mean
+    if now is None or best is None or not load.rank_beyond_chance or now < thresholds.UNEVEN_RANKS:
+        return None
+    curable = 1 - best / now
+    # Each layer lasts as long as its busiest rank, and that cannot be more than the whole step.
+    gain = None if moe_share is None else gain_percent(1, min(moe_share * now, 1) * curable)
+    if curable < thresholds.CURABLE_SHARE or (gain is not None and gain < thresholds.LEAST_GAIN_PERCENT):
+        return None
+    return Finding(
+        "expert-imbalance",
+        "slow",
+        f"At EP {load.ep}, each layer's busiest rank gets {now:.2f} times the mean rank's tokens, where chance gives "
+        f"{load.chance_rank_max_over_mean:.2f}, and the others wait for it. Balancing could bring that to {best:.2f}, "
+        f"which is up to {curable:.0%} off the experts' time.",
+        "Let vLLM move and copy the busy experts. The copies take memory from the KV cache:\n"
+        "  vllm serve ... --enable-expert-parallel --enable-eplb"
+        f" --eplb-config '{{\"num_redundant_experts\": {load.redundant_experts}}}'\n"
+        "At small batches, try without --enable-expert-parallel: tensor parallelism splits every expert evenly.",
+        gain,
+    )
+
+
+@in_main_phase
+def _waiting_in_the_trace(run: LoadedRun, phase: Phase) -> Finding | None:
+    time, late, ep = moe_of(run).time, run.trace.lateness[phase.name], run.deployment.ep
+    # Without expert parallelism every rank holds a slice of every expert, so routing delays them all alike.
+    if not time or time.lost_ms is None or ep == 1:
+        return None
+    lost_ms = (time.uneven_ms or 0) if late and late.cause == "slower kernels" else time.lost_ms
+    if lost_ms < thresholds.EXPERT_SKEW * (phase.mean_step_ms or 0):
+        return None
+    text = (
+        f"In each MoE layer the ranks wait for the one whose experts take longest, {milliseconds(lost_ms)} a step in"
+        " all."
+    )
+    text += "" if ep else " Under expert parallelism that points to uneven routing."
+    fix = (
+        "At small batches a few tokens cannot spread evenly: remove --enable-expert-parallel, so that each rank holds a"
+        " slice of every expert. At large ones, let vLLM move and copy the busy experts:\n  vllm serve ..."
+        " --enable-expert-parallel --enable-eplb"
+    )
+    saved_ms = lost_ms if late else max(lost_ms, phase.budget_ms["comm_wait"])
+    return Finding("expert-imbalance", "slow", text, fix, step_gain(phase, saved_ms))

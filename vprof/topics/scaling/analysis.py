@@ -1,0 +1,169 @@
+"""How the rate grows with the tensor-parallel size, and where the shortfall goes."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from vprof import thresholds
+from vprof.catalog.roles import COMPUTE_ROWS, IDLE_ROWS
+from vprof.errors import VprofError
+from vprof.phrases import listed
+from vprof.result import Result
+from vprof.run.loaded import LoadedRun
+from vprof.topics.comparable import (
+    Comparable,
+    StepTiming,
+    bench_timings,
+    comparable,
+    differences,
+    load_differences,
+    shared_phases,
+    step_timings,
+)
+from vprof.trace.comm.lateness import Lateness
+
+REASONS = {
+    "transfer": ("comm_transfer",),
+    "waiting": ("comm_wait",),
+    "communication, not split": ("comm",),
+    "kernels that did not shrink": tuple(row for row in COMPUTE_ROWS if row != "graph"),
+    "untraced graphs": ("graph",),
+    "idle time": IDLE_ROWS,
+}
+
+
+@dataclass(frozen=True)
+class Estimate:
+    tp: int
+    speedup: float
+    low: float
+    high: float
+
+
+@dataclass(frozen=True, eq=False)
+class Scaling(Result):
+    phase: str | None  # None for benchmarks
+    # run, tp, batch, steps, step_ms, ideal_ms, tokens_per_s, speedup, speedup_error, efficiency, lost_ms{}, reason
+    runs: pd.DataFrame
+    shortfall: pd.DataFrame  # tp, row, reason, ms, ideal_ms, lost_ms: for each size, lost_ms adds up to step - ideal
+    estimate: Estimate | None
+    simulated: bool
+    warnings: list[str]
+
+
+def analyse_scaling(loaded: Sequence[LoadedRun], tp_sizes: Sequence[int] | None) -> Scaling:
+    runs = [comparable(run) for run in loaded]
+    sizes, warnings = _sizes(runs, tp_sizes)
+    order = np.argsort(sizes)
+    runs, sizes = [runs[index] for index in order], sorted(sizes)
+    phase, measured = _measure(runs)
+    warnings += differences(runs) + (load_differences(phase, measured) if phase else [])
+    base = measured[0]
+    by_tokens = all(timing.tokens_per_s for timing in measured)
+    rows, shortfall = [], []
+    for run, tp, timing in zip(runs, sizes, measured, strict=True):
+        ratio = tp / sizes[0]
+        speedup = (timing.tokens_per_s or 0) / (base.tokens_per_s or 1) if by_tokens else base.step_ms / timing.step_ms
+        lost = {row: ms - base.budget_ms[row] / ratio for row, ms in timing.budget_ms.items() if base.budget_ms}
+        falls_short = speedup < ratio and sum(lost.values()) > (timing.error_ms or 0)
+        errors = [np.nan if item.error_ms is None else item.error_ms / item.step_ms for item in (base, timing)]
+        rows.append(
+            {
+                "run": run.label,
+                "tp": tp,
+                "batch": timing.batch,
+                "steps": timing.steps or None,
+                "step_ms": timing.step_ms if phase else np.nan,
+                "ideal_ms": base.step_ms / ratio if phase else np.nan,
+                "tokens_per_s": timing.tokens_per_s,
+                "speedup": speedup,
+                "speedup_error": speedup * math.hypot(*errors) if timing is not base else np.nan,
+                "efficiency": speedup / ratio,
+                "lost_ms": lost,
+                "reason": _largest_loss(lost, run.lateness.get(phase or ""), run.ranks) if falls_short else None,
+            }
+        )
+        if timing is not base:
+            shortfall += [
+                (tp, row, reason, timing.budget_ms[row], base.budget_ms[row] / ratio, lost[row])
+                for reason, members in REASONS.items()
+                for row in members
+                if lost
+            ]
+    frame = pd.DataFrame(rows).astype({"batch": "Int64", "steps": "Int64", "tokens_per_s": float})
+    columns = ["tp", "row", "reason", "ms", "ideal_ms", "lost_ms"]
+    estimate = _estimate(frame) if len(frame) >= thresholds.FEWEST_SIZES_TO_ESTIMATE else None
+    return Scaling(
+        phase, frame, pd.DataFrame(shortfall, columns=columns), estimate, any(run.simulated for run in runs), warnings
+    )
+
+
+def _sizes(runs: Sequence[Comparable], tp_sizes: Sequence[int] | None) -> tuple[list[int], list[str]]:
+    if len(runs) < 2:
+        raise VprofError("Scaling needs at least two runs, each a file or a folder.")
+    if tp_sizes is not None and (len(tp_sizes) != len(runs) or not all(1 <= size <= 1 << 20 for size in tp_sizes)):
+        raise VprofError(f"--tp-sizes needs one size of 1 or more for each of the {len(runs)} runs, in their order.")
+    if tp_sizes is None and (silent := [run.label for run in runs if not run.tp and not run.ranks]):
+        raise VprofError(
+            f"{silent[0]} does not hold its TP size. Give each run's, in their order, as in --tp-sizes 1,2,4."
+        )
+    sizes = list(tp_sizes or (run.tp or run.ranks for run in runs))
+    if len(set(sizes)) < len(sizes):
+        raise VprofError(
+            f"The runs' TP sizes are {listed(sizes)}: they must differ. Set them with --tp-sizes, or compare two runs"
+            " of one size with vprof diff."
+        )
+    assumed = [f"{run.ranks} for {run.label}" for run in runs if not run.tp and tp_sizes is None]
+    return sizes, (
+        [f"The number of ranks was taken as the TP size: {listed(assumed)}. If it is not, pass --tp-sizes."]
+        if assumed
+        else []
+    )
+
+
+def _measure(runs: Sequence[Comparable]) -> tuple[str | None, list[StepTiming]]:
+    if phases := shared_phases(runs):
+        return phases[0], step_timings(runs, phases[0])
+    if all(run.bench for run in runs):
+        return None, bench_timings(runs)
+    lacking = next((run for run in runs if run.steps.empty), None)
+    cause = f"{lacking.label} holds no timed steps" if lacking else "their steps are of different phases"
+    raise VprofError(
+        f"The runs cannot be compared: {cause}. Give traces of the same load, or one vllm bench result for each size."
+    )
+
+
+def _largest_loss(lost: dict[str, float], late: Lateness | None, ranks: int) -> str:
+    reasons = {reason: sum(lost[row] for row in members) for reason, members in REASONS.items()}
+    if late:
+        # In the mean budget one late rank is spread over its own rows and the others' waiting.
+        reasons["kernels that did not shrink"] -= (late.extra_compute_ms or 0) / ranks
+        reasons["idle time"] -= (late.extra_idle_ms or 0) / ranks
+        reasons[f"waiting for rank {late.rank}"] = max(late.others_wait_ms, reasons.pop("waiting"))
+    return max(reasons, key=reasons.__getitem__)
+
+
+def _estimate(runs: pd.DataFrame) -> Estimate | None:
+    """Time as a part that splits, a part that does not, and communication, which may grow with each doubling.
+
+    A few sizes cannot settle which, so the fits that need no negative part give a range.
+    """
+    ratio = np.append(runs["tp"], 2 * runs["tp"].iloc[-1]) / runs["tp"].iloc[0]
+    terms, time = (
+        np.column_stack([1 / ratio, np.ones(len(ratio)), np.log2(ratio), ratio * runs["tp"].iloc[0] > 1]),
+        1 / runs["speedup"].to_numpy(),
+    )
+    guesses = []
+    for chosen in ([0, 1, 2], [0, 1, 3], [0, 1], [0, 2]):
+        weights = np.linalg.lstsq(terms[:-1, chosen], time, rcond=None)[0]
+        fitted = terms[:, chosen] @ weights
+        if (weights >= -1e-9).all():
+            guesses.append(float(fitted[-2] / fitted[-1] / time[-1]))
+    return (
+        Estimate(2 * int(runs["tp"].iloc[-1]), float(np.median(guesses)), min(guesses), max(guesses))
+        if guesses
+        else None
+    )

@@ -1,0 +1,83 @@
+"""Speed-up by tensor-parallel size, and where the shortfall goes."""
+
+from vprof.catalog.roles import ROW_LABELS
+from vprof.phrases import figure, listed, milliseconds
+from vprof.render.blocks import SIMULATED, Block, Column, Heading, Table, Text
+from vprof.render.display import shows
+from vprof.render.section import Section
+from vprof.topics.scaling.analysis import Scaling
+from vprof.topics.scaling.charts import shortfall_chart, speedup_chart
+
+_SMALLEST_MS = 0.0005
+_RUNS = (
+    Column("tp", "TP", "d"),
+    Column("batch", "batch", ","),
+    Column("tokens_per_s", "tokens/s", figure),
+    Column("step_ms", "ms a step", figure),
+    Column("speedup", "speed-up", ".2f"),
+    Column("speedup_error", "+/-", ".2f"),
+    Column("efficiency", "efficiency", ".0%"),
+    Column("run", "run"),
+)
+_SHORTFALL = (
+    Column("row", "budget row"),
+    Column("ms", "ms", figure),
+    Column("ideal_ms", "ideal ms", figure),
+    Column("lost_ms", "lost ms", "+,.3f"),
+)
+
+
+@shows(Scaling)
+def scaling_view(scaling: Scaling) -> list[Block]:
+    return [*_opening(scaling), *_details(scaling)]
+
+
+def scaling_section(scaling: Scaling) -> Section:
+    return Section(
+        "Scaling", [*_opening(scaling), speedup_chart(scaling), shortfall_chart(scaling), *_details(scaling)]
+    )
+
+
+def _opening(scaling: Scaling) -> list[Block]:
+    base, last = scaling.runs.iloc[0], scaling.runs.iloc[-1]
+    blocks: list[Block] = [Text(warning, "warning") for warning in [SIMULATED] * scaling.simulated + scaling.warnings]
+    reason = f" The largest loss is to {last['reason']}." if isinstance(last["reason"], str) else ""
+    steps = f" in {scaling.phase}" if scaling.phase not in (None, "unknown") else ""
+    verdict = (
+        f"TP {last['tp']} is {last['speedup']:.2f} times as fast as TP {base['tp']}{steps}: {last['efficiency']:.0%} of"
+        f" the ideal.{reason}"
+    )
+    return [*blocks, Text(verdict, "strong")]
+
+
+def _details(scaling: Scaling) -> list[Block]:
+    blocks: list[Block] = [Table(scaling.runs, [column for column in _RUNS if scaling.runs[column.key].notna().any()])]
+    for tp, rows in scaling.shortfall.groupby("tp"):
+        run = scaling.runs[scaling.runs["tp"] == tp].iloc[0]
+        reasons = rows.groupby("reason")["lost_ms"].sum().sort_values(ascending=False)
+        losses = listed(f"{milliseconds(ms)} to {reason}" for reason, ms in reasons.items() if ms > _SMALLEST_MS)
+        rows = rows[rows["lost_ms"].abs() > _SMALLEST_MS].sort_values("lost_ms", ascending=False)
+        blocks += [
+            Heading(
+                f"TP {tp}: {milliseconds(run['step_ms'])} a step, where {milliseconds(run['ideal_ms'])} would be ideal"
+            ),
+            Text(f"It loses {losses or 'nothing'}."),
+            Table(rows.assign(row=rows["row"].map(ROW_LABELS)), _SHORTFALL),
+        ]
+    if estimate := scaling.estimate:
+        spread = (
+            f" ({estimate.low:.1f} to {estimate.high:.1f})" if f"{estimate.low:.1f}" != f"{estimate.high:.1f}" else ""
+        )
+        blocks.append(
+            Text(
+                f"An estimate, not a measurement: TP {estimate.tp} would be about {estimate.speedup:.1f} times as"
+                f" fast{spread}, if its GPUs share the same link."
+            )
+        )
+    if scaling.phase is None:
+        blocks.append(
+            Text(
+                "Benchmarks give the rates alone. To see where the shortfall goes, give a trace of each size.", "muted"
+            )
+        )
+    return blocks

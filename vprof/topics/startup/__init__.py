@@ -1,0 +1,33 @@
+"""Where did a start's time go, and why did it fail?"""
+
+from vprof.render.section import Section
+from vprof.run.loaded import LoadedRun
+from vprof.topics.startup import failures
+from vprof.topics.startup.analysis import startup_of
+from vprof.topics.startup.charts import startup_chart
+from vprof.topics.startup.findings import slow_phases
+from vprof.topics.startup.view import start_details, start_opening, startup_view
+from vprof.topics.topic import Answer, Topic
+
+
+def _lacks(run: LoadedRun) -> str | None:
+    if run.log.files or startup_of(run).starts:
+        return None
+    return "holds no start of vLLM. Give the server's log, or record one: vprof record --startup -- vllm serve MODEL"
+
+
+def _sections(run: LoadedRun) -> list[Section]:
+    startup = startup_of(run)
+    if len(startup.starts) == 1:
+        (start,) = startup.starts
+        return [Section("Startup", [*start_opening(start), startup_chart(startup), *start_details(startup, start)])]
+    return [Section("Startup", [startup_chart(startup), *startup_view(startup)])] if startup.starts else []
+
+
+TOPIC = Topic(
+    answer=Answer(startup_of, startup_view, csv=lambda run: startup_of(run).timeline),
+    lacks=_lacks,
+    rules=(failures.nsys_troubles, failures.forked_workers, failures.failures, failures.unfinished, slow_phases),
+    sections=_sections,
+    report_order=60,
+)

@@ -1,0 +1,61 @@
+"""Every phase's budget, and the steps themselves."""
+
+from vprof.phrases import figure, listed, milliseconds
+from vprof.render.blocks import Block, Column, Heading, Table, Text
+from vprof.render.display import shows
+from vprof.topics.steps.analysis import Steps
+from vprof.topics.steps.words import batch_table, budget_bars, steps_words, verdict_words
+from vprof.trace.phases import Phase
+
+_WORTH_TELLING = 0.01  # of a step
+_STEPS = (
+    Column("step", "step", "d"),
+    Column("phase", "phase"),
+    Column("start_ns", "starts at s", lambda ns: f"{ns / 1e9:,.3f}"),
+    Column("duration_ms", "ms", figure),
+    Column("requests", "requests", ","),
+    Column("tokens", "tokens", ","),
+    Column("idle_host_ms", "waiting for CPU, ms", figure),
+    Column("note", "left out as"),
+)
+
+
+@shows(Phase)
+def phase_view(phase: Phase) -> list[Block]:
+    return [Text(verdict_words(phase), "strong"), *budget_bars(phase), *batch_table(phase)]
+
+
+def phase_in_full(phase: Phase, in_the_verdict: bool = False) -> list[Block]:
+    """`in_the_verdict`: the page has given its rate and its bars already."""
+    blocks: list[Block] = [Heading(steps_words(phase) + (" of unknown phase" if phase.name == "unknown" else ""))]
+    if not in_the_verdict:
+        blocks.append(Text(verdict_words(phase), "strong"))
+    if phase.step_ms and phase.spread_ms is not None:
+        median, spread = milliseconds(phase.step_ms), milliseconds(phase.spread_ms)
+        blocks.append(Text(f"The median step is {median}, and steps vary by {spread}."))
+    waits_for_host = phase.share("idle_host") >= _WORTH_TELLING
+    if waits_for_host and phase.gpu_bound_tokens_per_s:
+        rate = figure(phase.gpu_bound_tokens_per_s)
+        blocks.append(Text(f"If the host kept up: {rate} tokens/s in all. Tokens from {phase.tokens_source}."))
+    if not in_the_verdict:
+        blocks += budget_bars(phase)
+    blocks += batch_table(phase)
+    if waits_for_host and len(phase.host_activity):
+        doing = listed(f"{row.activity} ({row.share:.0%})" for row in phase.host_activity.head(3).itertuples())
+        blocks.append(Text(f"While the GPU waited for it, the CPU was in {doing}."))
+    return blocks
+
+
+@shows(Steps)
+def steps_view(steps: Steps) -> list[Block]:
+    if steps.steps.empty:
+        return [Text("No steps were found.", "strong")]
+    frame = steps.steps
+    note = (
+        ("stall: " + frame["stall"].dropna())
+        .reindex(frame.index)
+        .fillna("last or incomplete")
+        .mask(frame["steady"], "")
+    )
+    listing: list[Block] = [Heading(f"Steps, from {steps.source}"), Table(frame.assign(note=note), _STEPS, limit=40)]
+    return [*(block for phase in steps.phases.values() if phase for block in phase_in_full(phase)), *listing]

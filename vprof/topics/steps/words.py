@@ -1,0 +1,53 @@
+"""Rates and budgets in words and bars, for the views that share them."""
+
+from vprof.phrases import counted, figure, milliseconds, step_noun
+from vprof.render.blocks import Block, Column, Table, row_bars
+from vprof.trace.phases import Phase
+
+_SKEWED = 0.05
+_BY_BATCH = (
+    Column("requests", "batch", ","),
+    Column("steps", "steps", ","),
+    Column("mean_step_ms", "ms a step", figure),
+    Column("tokens_per_s", "tokens/s", figure),
+    Column("tokens_per_s_per_request", "per request", figure),
+)
+
+
+def steps_words(phase: Phase) -> str:
+    sizes = phase.by_batch["requests"]
+    batch = f"{sizes.min()} to {sizes.max()}" if len(sizes) > 1 else phase.batch
+    return counted(phase.steps, step_noun(phase.name)) + (
+        f" at batch {batch}" if batch and phase.name == "decode" else ""
+    )
+
+
+def rate_words(phase: Phase) -> str:
+    if phase.mean_step_ms is None:
+        return "not timed, as the capture's last step and stalls stay out of rates"
+    step = f"{milliseconds(phase.mean_step_ms)} a step"
+    if phase.step_ms and abs(phase.mean_step_ms - phase.step_ms) > _SKEWED * phase.step_ms:
+        step += f" on average (the median is {milliseconds(phase.step_ms)})"
+    if phase.tokens_per_s is None:
+        return f"{figure(phase.steps_per_s)} steps/s, {step}" if phase.steps_per_s else step
+    if phase.tokens_per_s_per_request is not None:
+        total = "" if phase.by_batch["requests"].max() == 1 else f" ({figure(phase.tokens_per_s)} in all)"
+        return f"{figure(phase.tokens_per_s_per_request)} tokens/s per request{total}, {step}"
+    kind = {"prefill": "prompt ", "mixed": "prompt and output "}.get(phase.name, "")
+    return f"{figure(phase.tokens_per_s)} {kind}tokens/s, {step}"
+
+
+def verdict_words(phase: Phase) -> str:
+    words = rate_words(phase)
+    return f"{words[0].upper()}{words[1:]}." + (
+        "" if phase.busy_share is None else f" The GPU is busy {phase.busy_share:.0%} of the time."
+    )
+
+
+def budget_bars(phase: Phase) -> list[Block]:
+    return [row_bars(phase.budget_ms)] if phase.budget_ms else []
+
+
+def batch_table(phase: Phase) -> list[Block]:
+    several_batches = phase.name == "decode" and len(phase.by_batch) > 1
+    return [Table(phase.by_batch, _BY_BATCH, limit=8)] if several_batches else []

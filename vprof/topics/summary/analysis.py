@@ -1,0 +1,121 @@
+"""The whole answer for a run."""
+
+import math
+from dataclasses import dataclass, field
+
+import numpy as np
+import pandas as pd
+
+from vprof import thresholds
+from vprof.deployment import Deployment, Origin
+from vprof.finding import Finding
+from vprof.log.serving import Serving
+from vprof.result import NOT_IN_JSON, SCHEMA, Result
+from vprof.run.loaded import LoadedRun, once_per_run
+from vprof.tables.bench import Bench, LinkTest
+from vprof.topics.ceiling.analysis import ADD_THE_MODEL, ceiling_or_need, known_ceiling
+from vprof.topics.ceiling.result import Ceiling
+from vprof.topics.comm.analysis import Comm, comm_of
+from vprof.topics.kernels.analysis import Kernels, kernels_of
+from vprof.topics.kernels.shares import KernelShares
+from vprof.topics.moe.analysis import Moe, moe_of
+from vprof.topics.startup.analysis import startup_of
+from vprof.topics.startup.result import Start, Startup
+from vprof.topics.steps.analysis import steps_of
+from vprof.topics.together import findings_of
+from vprof.trace.phases import Phase
+from vprof.trace.run_trace import RunTrace
+
+_LONG_PRELUDE_S = 1
+
+
+@dataclass(frozen=True, eq=False)
+class Summary(Result):
+    schema: int
+    simulated: bool
+    engine: str | None  # that the trace shows
+    deployment: Deployment
+    ranks: pd.DataFrame
+    span_ms: float | None  # from the first GPU operation to the last, on the mean rank
+    roles_ms: dict[str, float]
+    step_source: str | None
+    output_tokens: int | None  # in all the steps, where the plug-in counted them
+    phases: dict[str, Phase | None]
+    stalls: pd.DataFrame
+    comm: Comm | None
+    moe: Moe | None
+    ceiling: Ceiling | None
+    starts: tuple[Start, ...]
+    serving: Serving | None
+    benchmarks: list[Bench]
+    notes: list[str]  # what the figures do and do not cover
+    findings: list[Finding]
+    kernels: Kernels | KernelShares = field(metadata=NOT_IN_JSON)
+    startup: Startup = field(metadata=NOT_IN_JSON)
+    links: list[LinkTest] = field(metadata=NOT_IN_JSON)
+
+
+@once_per_run
+def summary_of(run: LoadedRun) -> Summary:
+    trace, deployment, steps = run.trace, run.deployment, steps_of(run).steps
+    moe, kernels, startup = moe_of(run), kernels_of(run), startup_of(run)
+    spans_ms = [table.span_ns / 1e6 for table in trace.tables if table.span_ns]
+    accepted = trace.steps["accepted"]
+    return Summary(
+        schema=SCHEMA,
+        simulated=trace.simulated,
+        engine=deployment.engine if deployment.is_from(Origin.TRACE, "engine") else None,
+        deployment=deployment,
+        ranks=trace.rank_frame,
+        span_ms=float(np.mean(spans_ms)) if spans_ms else None,
+        roles_ms=kernels.roles_ms,
+        step_source=trace.step_source,
+        output_tokens=int(accepted.sum()) if len(accepted) and accepted.notna().all() else None,
+        phases=trace.phases,
+        stalls=steps.loc[steps["stall"].notna(), ["step", "phase", "start_ns", "duration_ms", "stall"]],
+        comm=comm_of(run),
+        moe=moe if moe.time or moe.experts else None,
+        ceiling=known_ceiling(run),
+        starts=startup.starts,
+        serving=run.log.serving,
+        benchmarks=run.documents.benches,
+        notes=[*_trace_notes(trace, bool(run.options.window)), *_ceiling_notes(run)],
+        findings=findings_of(run),
+        kernels=kernels,
+        startup=startup,
+        links=run.documents.links,
+    )
+
+
+def _ceiling_notes(run: LoadedRun) -> list[str]:
+    """What the ceiling needs, for someone who gave a model, or a rate of decoding on a GPU."""
+    need = ceiling_or_need(run)
+    if not isinstance(need, str):
+        return []
+    if run.model:
+        return [need]
+    decoded = run.trace.phases["decode"] or (run.log.serving and len(run.log.serving.by_batch))
+    return [ADD_THE_MODEL] if decoded and not run.trace.host_only else []
+
+
+def _trace_notes(trace: RunTrace, windowed: bool) -> list[str]:
+    notes = []
+    if not windowed and (first_s := trace.steps["start_ns"].min() / 1e9) >= _LONG_PRELUDE_S:
+        notes.append(
+            f"The first {first_s:,.1f} s, such as a server's start, hold no steps and are in no rate. To leave them out"
+            f" of vprof kernels and vprof comm too, pass --window {math.floor(100 * first_s - 1) / 100}:"
+        )
+    if trace.pipelined and len(trace.steps):
+        notes.append(
+            "With pipeline parallelism a step is one stage's, and a request waits several for each token: see the log"
+            " for its rate. A stage's wait for another counts as idle time."
+        )
+    apart = len(trace.pairing.lockstep_groups) > 1 and not trace.matching.unsplit_reason
+    unlike = (trace.by_rank.groupby("step")["requests"].nunique() > 1).mean() > thresholds.UNLIKE_STEPS
+    if len(trace.steps) and ((trace.deployment.dp or 1) > 1 or ((apart or unlike) and not trace.pipelined)):
+        notes.append("The ranks do not all serve the same requests: rates are those of one replica, not of them all.")
+    if len(trace.steps) == 1 and trace.steps["is_last"].all():
+        notes.append(
+            "The capture holds one step, timed to its last GPU operation: the host's time between steps is missing."
+        )
+    return notes

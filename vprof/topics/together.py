@@ -1,0 +1,54 @@
+"""What all the topics give together: a run's findings, its report's sections, and the tables that they add."""
+
+from collections.abc import Callable, Iterator
+
+import pandas as pd
+
+from vprof.finding import Finding, ranked
+from vprof.render.section import Section
+from vprof.run.loaded import LoadedRun, once_per_run
+from vprof.tables.export_format import Piece
+from vprof.topics import TOPICS
+from vprof.topics.ceiling.analysis import known_ceiling
+from vprof.topics.topic import FindingRule, Topic
+
+
+def _topics() -> list[Topic]:
+    return [listed.topic for listed in TOPICS]
+
+
+@once_per_run
+def _findings_by_rule(run: LoadedRun) -> dict[FindingRule, list[Finding]]:
+    found = {rule: rule(run) for topic in _topics() for rule in topic.rules}
+    return {rule: [given] if isinstance(given, Finding) else list(given or ()) for rule, given in found.items()}
+
+
+def findings_of(run: LoadedRun, topic: Topic | None = None) -> list[Finding]:
+    """In the order to act on them. With a topic, only those that bear on it."""
+    chosen = [
+        finding
+        for rule, findings in _findings_by_rule(run).items()
+        if topic is None or rule in (*topic.rules, *topic.related_rules)
+        for finding in findings
+    ]
+    return ranked(chosen, about_the_rate=_is_about_the_rate(run))
+
+
+def _is_about_the_rate(run: LoadedRun) -> bool:
+    ceiling = known_ceiling(run)
+    return run.trace.main_phase is not None or bool(run.model and ceiling and ceiling.measured_tokens_per_s_per_request)
+
+
+def topic_sections(run: LoadedRun) -> list[Section]:
+    in_order = sorted(_topics(), key=lambda topic: topic.report_order)
+    return [section for topic in in_order for section in topic.sections(run)]
+
+
+def topic_tables() -> dict[str, Callable[[LoadedRun], pd.DataFrame]]:
+    return {name: make for topic in _topics() for name, make in topic.tables.items()}
+
+
+def exported_tables(run: LoadedRun) -> Iterator[Piece]:
+    for topic in _topics():
+        if topic.tables and not topic.lacks(run):
+            yield from ((name, make(run)) for name, make in topic.tables.items())

@@ -1,0 +1,127 @@
+"""Rates and the budget of each phase, from its steady steps."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from vprof import thresholds
+from vprof.catalog.roles import IDLE_ROWS, ROWS
+from vprof.result import Result, known
+from vprof.trace.comm.lateness import Lateness
+
+STEP_PHASES = ("prefill", "decode", "mixed", "unknown")
+_MOST_ACTIVITIES = 5
+_LEAST_ACTIVITY = 0.02
+
+
+@dataclass(frozen=True, eq=False)
+class Phase(Result):
+    name: str
+    steps: int
+    steady_steps: int
+    batch: int | None  # the commonest number of requests
+    speculative: bool
+    step_ms: float | None  # the median
+    mean_step_ms: float | None
+    spread_ms: float | None  # the standard deviation from step to step
+    steps_per_s: float | None
+    tokens_per_s: float | None
+    tokens_per_s_per_request: float | None
+    tokens_source: str | None
+    gpu_bound_step_ms: float | None  # the busy time of the least busy rank
+    gpu_bound_tokens_per_s: float | None
+    busy_share: float | None
+    kernels_per_step: float | None
+    graph_launches_per_step: float | None
+    late_rank: int | None
+    budget_ms: dict[str, float]
+    host_activity: pd.DataFrame  # activity, share of `idle_host`
+    by_batch: pd.DataFrame
+
+    def share(self, *rows: str) -> float:
+        return (
+            sum(self.budget_ms[row] for row in rows) / self.mean_step_ms
+            if self.budget_ms and self.mean_step_ms
+            else 0.0
+        )
+
+
+def describe_phase(
+    name: str,
+    steps: pd.DataFrame,
+    by_rank: pd.DataFrame,
+    activity: pd.DataFrame,
+    late: Lateness | None,
+    pipelined: bool,
+) -> Phase:
+    """`steps` and the host's `activity` are the phase's own."""
+    steady = steps[steps["steady"]]
+    if pipelined:  # a request then waits several steps for each token
+        steady = steady.assign(per_request=np.nan)
+    rates = _rates(steady)
+    ranks = by_rank[by_rank["step"].isin(steady.index)]
+    busy_by_rank_ms = (ranks["ms"] - ranks[list(IDLE_ROWS)].sum(axis=1, skipna=False)).groupby(ranks["rank"]).mean()
+    # The busier ranks spend the difference inside collectives, waiting for the rank whose host is slowest.
+    busy_ms = busy_by_rank_ms.min()
+    budget = steady[list(ROWS)].mean()
+    batches = (steady if len(steady) else steps)["requests"].mode()
+    sources = steady["tokens_source"].mode()
+    batch_rows = [
+        {"requests": int(size), "steps": len(group), **_rates(group)} for size, group in steady.groupby("requests")
+    ]
+    return Phase(
+        name=name,
+        steps=int(by_rank["step"].isin(steps.index).groupby(by_rank["rank"]).sum().max()),
+        steady_steps=int(ranks.groupby("rank").size().max()) if len(ranks) else 0,
+        batch=int(batches.iloc[-1]) if len(batches) else None,
+        speculative=bool(steps["speculative"].any()),
+        spread_ms=known(steady["ms"].std()),
+        tokens_source=sources.iloc[0] if len(sources) and rates["tokens_per_s"] is not None else None,
+        gpu_bound_step_ms=known(busy_ms),
+        gpu_bound_tokens_per_s=known(rates["tokens_per_s"] * steady["ms"].mean() / busy_ms)
+        if rates["tokens_per_s"] and busy_ms
+        else None,
+        busy_share=known(1 - budget[list(IDLE_ROWS)].sum(skipna=False) / steady["ms"].mean())
+        if rates["mean_step_ms"]
+        else None,
+        kernels_per_step=known(steady["kernels"].mean()),
+        graph_launches_per_step=known(steady["graphs"].mean()),
+        late_rank=late.rank if late else None,
+        budget_ms={row: float(ms) for row, ms in budget.dropna().items()},
+        host_activity=_host_activity(activity if len(steady) else activity.iloc[:0]),
+        by_batch=pd.DataFrame(batch_rows, columns=["requests", "steps", *rates]),
+        **rates,
+    )
+
+
+def _rates(steady: pd.DataFrame) -> dict[str, float | None]:
+    drafted = steady.loc[steady["speculative"], "counted"]
+    # The steps without draft tokens are the least fruitful, so they cannot stand for the rest.
+    if drafted.notna().sum() < thresholds.ENOUGH_STEPS * len(drafted):
+        steady = steady.assign(counted=np.nan, per_request=np.nan)
+
+    def per_second(counts: pd.Series, weights: pd.Series | int = 1) -> float | None:
+        counted_ms = (steady["ms"] * weights)[counts.notna()].sum()
+        enough = counted_ms > 0 and counts.notna().mean() >= thresholds.ENOUGH_STEPS
+        return float(1000 * counts.sum() / counted_ms) if enough else None
+
+    return {
+        "step_ms": known(steady["ms"].median()) if len(steady) else None,
+        "mean_step_ms": known(steady["ms"].mean()),
+        "steps_per_s": per_second(pd.Series(1.0, steady.index)),
+        "tokens_per_s": per_second(steady["counted"]),
+        "tokens_per_s_per_request": per_second(steady["per_request"] * steady["requests"], steady["requests"]),
+    }
+
+
+def _host_activity(activity: pd.DataFrame) -> pd.DataFrame:
+    totals = activity.groupby("activity")["ns"].sum().sort_values(ascending=False)
+    shares = totals / totals.sum()
+    return shares[shares >= _LEAST_ACTIVITY].head(_MOST_ACTIVITIES).rename("share").reset_index()
+
+
+def main_phase(phases: dict[str, Phase | None]) -> Phase | None:
+    """The phase that the answer is about: decode where it was timed, else the one that took longest."""
+    timed = [phase for phase in phases.values() if phase and phase.mean_step_ms]
+    return max(timed, key=lambda phase: (phase.name == "decode", phase.steps * (phase.mean_step_ms or 0)), default=None)

@@ -1,0 +1,151 @@
+"""The small tables that stand for a rank when ranks meet."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from vprof.arrays import look_up, total_by
+from vprof.catalog.graph_sizes import padded
+from vprof.catalog.markers import context_length, plugin_fields
+from vprof.intervals import Array
+from vprof.tables.events import Events, OpKind
+from vprof.trace.rank.budget import host_activity, step_budgets
+from vprof.trace.rank.collectives import collectives
+from vprof.trace.rank.launches import Launches, count_launches
+from vprof.trace.rank.step_finding import RankSteps, find_steps
+from vprof.trace.rank.timeline import NO_STEP, Timeline
+
+MOE_PARTS = ("routing", "experts", "activation", "combine")
+_REDUCTIONS = ("all_reduce", "all_gather", "reduce_scatter")
+
+
+@dataclass(frozen=True)
+class RankPlan:
+    step_range: str | None = None
+    window_ns: tuple[float, float] | None = None  # on the capture's clock
+    host_only: bool = False
+
+
+@dataclass(frozen=True)
+class RankTables:
+    steps: pd.DataFrame  # those of `RankSteps`; the budget rows in nanoseconds; is_last, phase_group, comm_tail_ns
+    step_source: str
+    engine: str | None
+    totals: pd.DataFrame  # by name: kind, role, calls, raw_ns, own_ns
+    by_group: pd.DataFrame  # by phase_group, is_usual and name: role, own_ns in all such steps
+    collectives: pd.DataFrame
+    moe: pd.DataFrame  # by step and layer: own nanoseconds of each of MOE_PARTS
+    host_activity: pd.DataFrame  # phase_group, activity, ns
+    launches: Launches
+    context: int | None  # tokens in a mean decoding request, where the markers say
+    span_ns: int  # from its first operation to its last
+    outputs: dict[int, int]  # the plug-in's count of output tokens, by step number
+
+
+def analyse_rank(events: Events, plan: RankPlan) -> RankTables:
+    timeline = Timeline(events)
+    found, kept = steps_in_window(timeline, plan)
+    steps, step_of = found.table.assign(phase_group=_phase_groups(found.table)), found.step_of
+    if not plan.host_only:
+        # Some reductions end with a second kernel, which is part of their transfer but no call of its own.
+        tails = timeline.of_type(lambda kind: not kind.detail.is_call and kind.detail.operation in _REDUCTIONS)
+        tail_ns = total_by(step_of[tails], len(steps), timeline.ownership.own_ns[tails])
+        steps = steps.join(step_budgets(timeline, steps)).assign(comm_tail_ns=tail_ns)
+    else:
+        steps = steps.assign(pause_ns=0, pause_cause="", comm_tail_ns=0.0)
+    range_names = [events.names[code] for code in pd.unique(events.ranges["name"]).tolist()]
+    outputs = (plugin_fields(name, "output") for name in range_names)
+    contexts = list(filter(None, map(context_length, range_names)))
+    return RankTables(
+        steps=steps,
+        step_source=found.source,
+        engine=found.engine,
+        totals=_totals(timeline, kept),
+        by_group=_by_group(timeline, steps, step_of),
+        collectives=collectives(timeline, step_of, kept),
+        moe=_moe_layers(timeline, step_of),
+        host_activity=host_activity(timeline, steps),
+        launches=count_launches(timeline),
+        context=round(float(np.mean(contexts))) if contexts else None,
+        span_ns=int(timeline.end[kept].max() - timeline.start[kept].min()) if kept.any() else 0,
+        outputs={fields["n"]: fields["tokens"] for fields in outputs if fields and {"n", "tokens"} <= set(fields)},
+    )
+
+
+def steps_in_window(timeline: Timeline, plan: RankPlan) -> tuple[RankSteps, Array]:
+    """The steps that lie wholly in the window, and a mask of the operations that start in it."""
+    found = find_steps(timeline, plan.step_range, plan.host_only)
+    table = found.table.assign(is_last=np.arange(len(found.table)) == len(found.table) - 1)
+    low, high = plan.window_ns or (-np.inf, np.inf)
+    inside = ((table["start_ns"] >= low) & (table["end_ns"] <= high)).to_numpy()
+    renumbered = np.where(inside, np.cumsum(inside) - 1, NO_STEP).astype(np.int32)
+    step_of = look_up(renumbered, found.step_of, NO_STEP)
+    steps = RankSteps(table[inside].reset_index(drop=True), step_of, found.source, found.engine)
+    return steps, (timeline.start >= low) & (timeline.start < high)
+
+
+def _totals(timeline: Timeline, kept: Array) -> pd.DataFrame:
+    type_of, count = timeline.type_of[kept], len(timeline.types)
+    raw_ns, own_ns = np.zeros(count, np.int64), np.zeros(count, np.int64)
+    np.add.at(raw_ns, type_of, (timeline.end - timeline.start)[kept])
+    np.add.at(own_ns, type_of, timeline.ownership.own_ns[kept])
+    totals = _names(timeline).assign(calls=np.bincount(type_of, minlength=count), raw_ns=raw_ns, own_ns=own_ns)
+    return totals[totals["calls"] > 0]
+
+
+def _names(timeline: Timeline) -> pd.DataFrame:
+    return pd.DataFrame(
+        {
+            "name": pd.Series([kind.name for kind in timeline.types], dtype=object),
+            "kind": np.array([kind.kind for kind in timeline.types], np.int8),
+            "role": pd.Series([kind.role for kind in timeline.types], dtype=object),
+        }
+    )
+
+
+def _phase_groups(steps: pd.DataFrame) -> Array:
+    """A number shared by the steps that will have one phase, whatever `--batch` is.
+
+    Each rank labels its steps before `--batch` is applied, so that its cached tables serve any value. A step of unknown
+    phase may yet become decode, depending on its padded tokens. So what a rank sums over steps, it sums by this group.
+    """
+    undecided = (steps["phase"] == "unknown") & steps["requests"].isna()
+    tokens = steps["tokens"].where(undecided).fillna(0)
+    numbers: dict[tuple[str, int], int] = {}
+    keys = zip(steps["phase"].tolist(), map(padded, tokens.tolist()), strict=True)
+    return np.array([numbers.setdefault(key, len(numbers)) for key in keys], int)
+
+
+def is_usual(steps: pd.DataFrame) -> pd.Series:
+    """The last step may be cut short, and one with a long pause is not like the rest."""
+    return ~steps["is_last"] & (steps["pause_ns"] == 0)
+
+
+def _by_group(timeline: Timeline, steps: pd.DataFrame, step_of: Array) -> pd.DataFrame:
+    types = len(timeline.types)
+    # A cell for each phase group, usual or not, and type of operation.
+    shape = (int(steps["phase_group"].to_numpy().max(initial=0)) + 1, 2, types)
+    first_cell = (2 * steps["phase_group"].to_numpy() + is_usual(steps).to_numpy()) * types
+    beyond = math.prod(shape)  # the cells from here on take the operations of no step
+    cell = look_up(first_cell, step_of, beyond)
+    cell += timeline.type_of
+    used = np.flatnonzero(np.bincount(cell)[:beyond])
+    own_ns = np.bincount(cell, timeline.ownership.own_ns)[used]
+    group, usual, kind = np.unravel_index(used, shape)
+    return _names(timeline).iloc[kind].assign(phase_group=group, is_usual=usual.astype(bool), own_ns=own_ns)
+
+
+def _moe_layers(timeline: Timeline, step_of: Array) -> pd.DataFrame:
+    """A layer is a run of MoE kernels with no attention between them."""
+    part = timeline.of_type(lambda kind: MOE_PARTS.index(kind.detail.part) if kind.role == "moe" else -1, np.int8)
+    rows = np.flatnonzero((part >= 0) & (timeline.kind == OpKind.KERNEL))
+    attention = np.flatnonzero(timeline.is_attention)
+    step = step_of[rows]
+    begins = (np.diff(np.searchsorted(attention, rows), prepend=-1) != 0) | (np.diff(step, prepend=NO_STEP - 1) != 0)
+    block, count = np.cumsum(begins) - 1, int(begins.sum())
+    times = np.bincount(block * len(MOE_PARTS) + part[rows], timeline.ownership.own_ns[rows], count * len(MOE_PARTS))
+    layers = pd.DataFrame(times.reshape(count, len(MOE_PARTS)).astype(np.float32), columns=list(MOE_PARTS))
+    layers = layers.assign(step=step[begins])[layers["experts"] > 0]
+    return layers.assign(layer=layers.groupby("step").cumcount().astype(np.int32)).reset_index(drop=True)

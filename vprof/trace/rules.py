@@ -1,0 +1,51 @@
+"""Decisions as tables of named rules. The rules are tried in order, and the first that applies decides."""
+
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+import numpy as np
+import pandas as pd
+
+Case = TypeVar("Case")
+Verdict = TypeVar("Verdict")
+
+
+@dataclass(frozen=True)
+class Rule(Generic[Case, Verdict]):
+    name: str
+    when: Callable[[Case], object]
+    then: Callable[[Case], Verdict]
+
+
+def always(_: object) -> bool:
+    """The condition of a table's last rule."""
+    return True
+
+
+def first_rule(rules: Sequence[Rule[Case, Verdict]], case: Case) -> Rule[Case, Verdict]:
+    return next(rule for rule in rules if rule.when(case))
+
+
+def decide(rules: Sequence[Rule[Case, Verdict]], case: Case) -> Verdict:
+    return first_rule(rules, case).then(case)
+
+
+def for_each(judge: Callable[[Case], Verdict], cases: Iterable[Case]) -> list[Verdict]:
+    """A run has many steps but few that differ, so each distinct case is judged once."""
+    return list(map(functools.cache(judge), cases))
+
+
+def cases_of(kind: Callable[..., Case], **columns: pd.Series) -> Iterator[Case]:
+    """A case for each row of the columns, with None for what is unknown."""
+    values = [column.to_numpy(object, na_value=None).tolist() for column in columns.values()]
+    return (kind(**dict(zip(columns, row, strict=True))) for row in zip(*values, strict=True))
+
+
+def as_columns(verdicts: Sequence[object], **dtypes: type) -> dict[str, pd.Series]:
+    """The named attributes of the verdicts. In a column of floats, None becomes NaN."""
+    return {
+        name: pd.Series(np.array([getattr(verdict, name) for verdict in verdicts], dtype), dtype=dtype)
+        for name, dtype in dtypes.items()
+    }

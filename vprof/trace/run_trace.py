@@ -1,0 +1,173 @@
+"""The ranks' small tables, joined on one clock: what every analysis of a trace starts from."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import pandas as pd
+
+from vprof import thresholds
+from vprof.catalog.roles import ROWS
+from vprof.deployment import Deployment
+from vprof.tables.capture import Capture
+from vprof.tables.events import OpKind
+from vprof.trace.comm.lateness import Lateness, find_late_rank
+from vprof.trace.comm.matching import Matching, clock_shifts, match_collectives
+from vprof.trace.comm.pairing import Pairing, pair_steps
+from vprof.trace.phases import STEP_PHASES, Phase, describe_phase, main_phase
+from vprof.trace.processes import RunProcess, is_host_only
+from vprof.trace.rank.tables import RankTables
+from vprof.trace.run_steps import join_steps, steps_by_rank
+
+_RANK_COLUMNS = ["rank", "host", "pid", "device", "gpu", "kernels", "kernel_ns", "busy_ns", "collectives"]
+
+
+@dataclass(frozen=True, eq=False)
+class RunTrace:
+    captures: Sequence[Capture]
+    processes: Sequence[RunProcess]  # the ranks first
+    all_tables: Sequence[RankTables]  # for each process
+    deployment: Deployment
+
+    @functools.cached_property
+    def ranks(self) -> list[RunProcess]:
+        return [process for process in self.processes if process.rank is not None]
+
+    @property
+    def tables(self) -> Sequence[RankTables]:
+        return self.all_tables[: len(self.ranks)]
+
+    @functools.cached_property
+    def expected_ranks(self) -> int | None:
+        sizes = [process.claimed_world for process in self.ranks]
+        sizes.append(self.deployment.tp and self.deployment.tp * (self.deployment.pp or 1))
+        return max(filter(None, sizes), default=None)
+
+    @functools.cached_property
+    def pipelined(self) -> bool:
+        if self.deployment.pp:
+            return self.deployment.pp > 1
+        return bool(self.tables) and all(map(_hands_over, self.tables))
+
+    @functools.cached_property
+    def pairing(self) -> Pairing:
+        return pair_steps(self.ranks, self.tables)
+
+    @functools.cached_property
+    def matching(self) -> Matching:
+        return match_collectives(self.ranks, self.tables, self.pairing, self.expected_ranks, self.deployment.tp)
+
+    @functools.cached_property
+    def shifts(self) -> list[int]:
+        return clock_shifts(self.processes, self.matching)
+
+    @functools.cached_property
+    def by_rank(self) -> pd.DataFrame:
+        numbers = [process.rank or 0 for process in self.ranks]
+        return steps_by_rank(numbers, self.tables, self.shifts, self.pairing, self.matching)
+
+    @functools.cached_property
+    def steps(self) -> pd.DataFrame:
+        outputs = {number: tokens for table in self.all_tables for number, tokens in table.outputs.items()}
+        # Data-parallel engines each count their own steps.
+        alone = sum(bool(table.outputs) for table in self.all_tables) == 1
+        return join_steps(self.by_rank, self.matching.spoiled_steps, self.deployment, outputs if alone else {})
+
+    @property
+    def step_source(self) -> str | None:
+        return next((table.step_source for table in self.tables if len(table.steps)), None)
+
+    def with_run_phase(self, by_group: Sequence[pd.DataFrame]) -> pd.DataFrame:
+        """A frame for each rank as one, with `rank`, and with the `phase` that the run gives each `phase_group`."""
+        labels = self.by_rank[["rank", "phase_group"]].assign(phase=self.by_rank["step"].map(self.steps["phase"]))
+        commonest = labels.value_counts().index.to_frame(index=False).drop_duplicates(["rank", "phase_group"])
+        rows = pd.concat(by_group, keys=[process.rank for process in self.ranks], names=["rank", None])
+        return rows.reset_index("rank").merge(commonest, on=["rank", "phase_group"])
+
+    def steady_steps(self, phase: str) -> pd.DataFrame:
+        return self.steps[self.steps["steady"] & (self.steps["phase"] == phase)]
+
+    def budget_by_rank(self, phase: str) -> pd.DataFrame:
+        """Each rank's mean steady step, in milliseconds by budget row."""
+        rows = self.by_rank[self.by_rank["step"].isin(self.steady_steps(phase).index)]
+        return rows.groupby("rank")[list(ROWS)].mean()
+
+    @functools.cached_property
+    def split_steps(self) -> pd.DataFrame:
+        """The rows of `by_rank` whose collectives were split, stalls aside, with the run's phase."""
+        rows = self.by_rank[(self.by_rank["split_calls"] > 0) & ~self.by_rank["step"].isin(self.matching.spoiled_steps)]
+        rows = rows[rows["step"].isin(self.steps.index[self.steps["stall"].isna()])]
+        return rows.assign(phase=rows["step"].map(self.steps["phase"]))
+
+    @functools.cached_property
+    def lateness(self) -> dict[str, Lateness | None]:
+        if self.pipelined:  # stages wait for each other by design
+            return dict.fromkeys(STEP_PHASES)
+        return {name: find_late_rank(self.split_steps[self.split_steps["phase"] == name]) for name in STEP_PHASES}
+
+    @functools.cached_property
+    def phases(self) -> dict[str, Phase | None]:
+        phases: dict[str, Phase | None] = dict.fromkeys(STEP_PHASES)
+        if self.steps.empty:
+            return phases
+        activity = self.with_run_phase([table.host_activity for table in self.tables])
+        for name, steps in self.steps.groupby("phase"):
+            own_activity = activity[activity["phase"] == name]
+            phases[name] = describe_phase(name, steps, self.by_rank, own_activity, self.lateness[name], self.pipelined)
+        return phases
+
+    @property
+    def main_phase(self) -> Phase | None:
+        return main_phase(self.phases)
+
+    @functools.cached_property
+    def rank_frame(self) -> pd.DataFrame:
+        rows = []
+        for process, table in zip(self.ranks, self.tables, strict=True):
+            kernels = table.totals[table.totals["kind"] == OpKind.KERNEL]
+            place = (
+                self.captures[process.capture].host or None,
+                process.pid,
+                process.device if process.device >= 0 else None,
+                process.gpu,
+            )
+            work = (
+                kernels["calls"].sum(),
+                kernels["raw_ns"].sum(),
+                table.totals["own_ns"].sum(),
+                len(table.collectives),
+            )
+            rows.append((process.rank, *place, *work))
+        return pd.DataFrame(rows, columns=_RANK_COLUMNS).astype({"device": "Int64"})
+
+    @functools.cached_property
+    def roles_ms(self) -> dict[str, float]:
+        """Own time by role in the whole capture, all ranks together, the largest first."""
+        if not self.tables:
+            return {}
+        totals = pd.concat(table.totals for table in self.tables)
+        return (totals.groupby("role")["own_ns"].sum().sort_values(ascending=False) / 1e6).to_dict()
+
+    @property
+    def in_step(self) -> bool:
+        """Whether the collectives show that all the ranks ran together."""
+        return len(self.pairing.lockstep_groups) == 1 and all(peers.any() for peers in self.matching.peers)
+
+    @property
+    def context(self) -> int | None:
+        """Tokens in a mean decoding request, where the markers say."""
+        return next((table.context for table in self.tables if table.context), None)
+
+    @property
+    def simulated(self) -> bool:
+        return any(capture.simulated for capture in self.captures)
+
+    @property
+    def host_only(self) -> bool:
+        return bool(self.captures) and is_host_only(self.captures)
+
+
+def _hands_over(table: RankTables) -> bool:
+    calls, steps = table.collectives, len(table.steps)
+    count = ((calls["operation"] == "send_recv") & (calls["step"] >= 0)).sum()
+    return bool(0 < steps / 2 < count <= thresholds.MOST_HANDOVERS * steps)
