@@ -1,9 +1,12 @@
 """Interruptions, clusters that go away, folders that cannot be written, and narrow terminals."""
 
+import contextlib
 import errno
 import fcntl
 import os
 import pty
+import re
+import shutil
 import signal
 import struct
 import subprocess
@@ -16,7 +19,7 @@ import pytest
 from tests.support.cli import vprof as command
 from tests.support.cli import vprof_process
 from tests.support.dask_cluster import DaskCluster
-from vprof import VprofError, progress
+from vprof import VprofError
 from vprof.run import workers
 
 ENDLESS_READ = """
@@ -66,19 +69,33 @@ def test_the_advice_fits_why_the_cache_cannot_be_written(number, flags, advice, 
     assert (outcome.status, advice in outcome.err) == (2, True)
 
 
-def test_progress_fits_a_narrow_terminal(monkeypatch):
+def test_progress_fits_a_narrow_terminal_and_a_stop_gives_the_cursor_back(samples, tmp_path):
     screen, terminal = pty.openpty()
     fcntl.ioctl(terminal, termios.TIOCSWINSZ, struct.pack("4H", 24, 40, 0, 0))
-    with (
-        os.fdopen(screen, "rb", buffering=0) as shown,
-        os.fdopen(terminal, "w") as stderr,
-        monkeypatch.context() as patch,
-    ):
-        patch.setattr(sys, "stderr", stderr)
-        patch.setattr(progress, "_TERMINAL_QUIET_S", 0)
-        with progress.working("Reading " + "folder/" * 20):
-            line = shown.read(1000).split(b"\x1b[K")[1]
-    assert 30 < len(line) < 40
+    trace = shutil.copy(samples / "simulated-tp1.sqlite", tmp_path / f"{'long-' * 20}name.sqlite")
+    process = subprocess.Popen(
+        [sys.executable, "-c", ENDLESS_READ, "summarize", trace, "--no-cache"],
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.DEVNULL,
+        stderr=terminal,
+        env={name: value for name, value in os.environ.items() if name != "COLUMNS"} | {"TERM": "xterm"},
+    )
+    os.close(terminal)
+    shown = b""
+    with os.fdopen(screen, "rb", buffering=0) as output:
+        try:
+            while shown.count(b"Reading /") < 2:
+                shown += output.read(1000)
+            process.send_signal(signal.SIGINT)
+            with contextlib.suppress(OSError):  # which is how Linux says that the other end has closed
+                while more := output.read(1000):
+                    shown += more
+        finally:
+            process.kill()
+    lines = re.split(r"[\r\n]|\x1b\[[\d?]*\w", shown.decode())
+    assert 30 < max(map(len, lines)) <= 40
+    assert "vprof: stopped." in lines
+    assert shown.rfind(b"\x1b[?25h") > shown.rfind(b"\x1b[?25l")
 
 
 def test_bars_fit_a_narrow_terminal(samples, monkeypatch):

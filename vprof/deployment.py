@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 
 
-class Origin(Enum):
+class Origin(str, Enum):
     """Where a field of the deployment comes from."""
 
     FLAG = "flag"  # one of vprof's own options

@@ -83,6 +83,8 @@ MLA = {"kv_lora_rank": 24, "qk_rope_head_dim": 8, "qk_nope_head_dim": 10, "v_hea
     [
         ({}, {}, 2 * 1000 * 80),
         ({}, {"batch": 3}, 3 * 2 * 1000 * 80),
+        ({}, {"pp": 2}, 1000 * 80),  # a stage holds one of the two layers
+        ({}, {"pp": 2, "batch": 4}, 2 * 1000 * 80),  # and works on half of the requests at a time
         ({}, {"kv_dtype": "fp8_e4m3"}, 2 * 1000 * 40),
         ({}, {"kv_dtype": "auto", "tp": 4}, 2 * 1000 * 40),
         ({"sliding_window": 100}, {}, 2 * 100 * 80),

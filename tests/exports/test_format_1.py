@@ -7,6 +7,7 @@ from contextlib import closing
 from pathlib import Path
 
 import pandas as pd
+import pyarrow as pa
 import pytest
 from pyarrow import parquet
 
@@ -14,7 +15,8 @@ import vprof as api
 from tests.exports.inputs import export
 from tests.support.cli import vprof, vprof_json
 from vprof.catalog.log_lines import WORDINGS
-from vprof.tables.export_format import HEADER_TABLE, SCHEMAS
+from vprof.tables.events import OPS
+from vprof.tables.export_format import HEADER_TABLE, REQUIRED_COLUMNS, SCHEMAS
 
 HERE = Path(__file__).parent
 SQLITE, PARQUET = HERE / "format-1.sqlite", HERE / "format-1.parquet"
@@ -67,6 +69,27 @@ def test_a_new_export_has_every_column_of_format_1_with_its_type(tmp_path):
     assert columns(SQLITE) <= columns(again)
     assert sql(again, "SELECT * FROM kernels") == sql(SQLITE, "SELECT * FROM kernels")
     assert ("idx_kernels_rank_start_ns",) in sql(again, "SELECT name FROM sqlite_master WHERE type = 'index'")
+
+
+def test_only_the_columns_of_format_1_are_required():
+    required = {(table, name) for table, names in REQUIRED_COLUMNS.items() for name in names}
+    assert required == {(table, name) for table, name, _ in columns(SQLITE)}, "a new column belongs in _ADDED"
+
+
+def test_it_opens_alike_once_every_table_has_another_column(form, monkeypatch):
+    path = HERE / f"format-1.{form}"
+    expected = vprof_json("summarize", path)
+    for table, schema in SCHEMAS.items():
+        monkeypatch.setitem(SCHEMAS, table, pa.schema([*schema, ("later", pa.int64()), ("later_text", pa.string())]))
+    monkeypatch.setitem(SCHEMAS, "later_table", pa.schema([("later", pa.int64())]))
+    monkeypatch.setitem(OPS, "later", "int32")  # as a column of the kernels that is read back
+    assert vprof_json("summarize", path, "--no-cache") == expected
+
+
+def test_a_kind_of_log_line_from_a_later_release_is_passed_over(tmp_path):
+    path = Path(shutil.copy(SQLITE, tmp_path))
+    sql(path, "UPDATE log_lines SET kind = 'later' WHERE kind = 'weights_read'")
+    assert {start["logged_s"]["weights"] for start in vprof_json("startup", path)["starts"]} == {None}
 
 
 def test_the_catalog_keeps_the_kinds_and_fields_that_exported_log_lines_name():

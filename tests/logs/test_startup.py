@@ -53,6 +53,13 @@ def test_planted_phases_come_back():
     assert whole["start_s"].tolist() == [0, *whole["end_s"][:-1]]
 
 
+def test_a_kernels_jit_inside_torch_compile_counts_as_jit():
+    lines = server(compile=30)  # from 15 s to 45
+    lines[8:8] = [say(20, "Loading JIT ops: sampling"), say(32, "Finished loading JIT ops: sampling")]
+    start = only_start(lines)
+    assert (start.phases_s["jit"], start.phases_s["compile"], start.logged_s["compile"]) == (12, 18, 30)
+
+
 def test_a_silence_is_unexplained_and_quoted():
     lines = server(memory_profile=90)
     lines.insert(10, say(80, "No available shared memory broadcast block found in 60 seconds.", ENGINE))

@@ -4,6 +4,7 @@ import vprof
 from tests.support.cli import vprof as command
 from tests.support.cli import vprof_json
 from tests.support.simulator import Late, Link, Scenario, decode, simulate
+from tests.support.torch_trace import ARGMAX, ATTENTION, GEMM, Trace
 from vprof.topics.comparable import StepTiming, load_differences
 
 
@@ -106,3 +107,34 @@ def test_two_starts(corpus):
 def test_a_step_of_unknown_phase_is_just_a_step():
     timings = [StepTiming(9, None, tokens, 1.0, None, None, {}) for tokens in (8, 64)]
     assert load_differences("unknown", timings) == ["The runs' loads differ: 8 tokens a step and 64 tokens a step."]
+
+
+def unmarked(path, gemm_us):
+    """Eager steps that only --batch can call decode: 4 tokens, with one prompt of 512 among them."""
+    trace = Trace()
+    for tokens in (4, 4, 4, 512, 4, 4, 4):
+        trace.then("Memcpy HtoD")
+        for _ in range(8):
+            trace.then("reshape_and_cache_flash_kernel", ATTENTION, grid=tokens)
+            trace.then(GEMM, each=2 + (gemm_us if tokens == 4 else 900))
+        trace.then(ARGMAX, "Memcpy DtoH")
+        if tokens == 512:
+            trace.range("tokenise", trace.now - 1, 5000).now += 5000
+    return trace.save(path)
+
+
+def test_steps_that_the_batch_makes_decode_keep_their_kernels(tmp_path):
+    before, after = unmarked(tmp_path / "before.json", 100), unmarked(tmp_path / "after.json", 150)
+    kernels = vprof_json("diff", before, after, "--batch", 4)["kernels"]
+    gemms = {row["phase"]: (row["before_ms"], row["after_ms"]) for row in kernels if row["role"] == "gemm"}
+    assert gemms == {"decode": pytest.approx((0.8, 1.2)), "unknown": pytest.approx((7.2, 7.2))}
+
+
+def test_they_keep_their_own_host_activity_too(tmp_path):
+    phases = vprof.load(unmarked(tmp_path / "trace.json", 100), batch=4).summary().phases
+    assert phases["unknown"].host_activity["activity"][0] == "tokenise"
+    assert set(phases["decode"].host_activity["activity"]) <= {
+        "Python outside any range",
+        "cudaLaunchKernel",
+        "cudaMemcpyAsync",
+    }

@@ -189,6 +189,45 @@ def test_steps_with_no_rhythm_are_paired_only_by_clocks_that_agree(load):
     assert load(*group(2, lambda rank, step: 20 + 4_000 * rank)).comm().unsplit_reason == "steps-unpaired"
 
 
+def two_ranks(work):
+    """Twelve steps of 1,000 us on each. `work(trace, rank, start)` writes one step's operations."""
+    traces = [Trace(pid=rank, device=rank, distributedInfo={"rank": rank, "world_size": 2}) for rank in (0, 1)]
+    for rank, trace in enumerate(traces):
+        for start in range(20, 12_000, 1000):
+            work(trace.range(DECODE, start - 9, 5), rank, start)
+    return traces
+
+
+def test_the_rate_if_the_host_kept_up_is_that_of_the_least_busy_rank(load):
+    def work(trace, rank, start):
+        # Rank 1's host launches 300 late, and rank 0 is busy waiting for it in the all-reduce.
+        trace.op(GEMM, start + 300 * rank, 400).op(ALL_REDUCE, start + 400 + 300 * rank, 400 - 300 * rank)
+
+    decode = load(*two_ranks(work)).summary().phases["decode"]
+    assert (decode.tokens_per_s, decode.gpu_bound_step_ms) == pytest.approx((2000, 0.5))
+    assert decode.gpu_bound_tokens_per_s == pytest.approx(4000)
+
+
+def test_compute_hides_a_calls_waiting_before_its_transfer(load):
+    def work(trace, rank, start):
+        if rank == 0:  # waits 300 and transfers 100; a GEMM hides the first 250
+            trace.op(GEMM, start, 350).op(ALL_REDUCE, start + 100, 400, stream=2)
+        else:
+            trace.op(GEMM, start, 400).op(ALL_REDUCE, start + 400, 100, stream=2)
+
+    budget = budget_us(load(*two_ranks(work)))
+    assert (budget["comm_transfer"], budget["comm_wait"]) == (100, (50 + 0) / 2)
+
+
+def test_the_kernel_that_finishes_an_all_reduce_is_part_of_its_transfer(load):
+    def work(trace, rank, start):
+        trace.op(GEMM, start, 400).op("flashinfer::trtllm_mnnvl_allreduce::twoshotAllreduceKernel", start + 400, 100)
+        trace.op("flashinfer::trtllm_mnnvl_allreduce::rmsNormLamport", start + 500, 30)
+
+    run = load(*two_ranks(work))
+    assert (run.comm().matched, budget_us(run)["comm_transfer"], budget_us(run).get("comm")) == (12, 130, None)
+
+
 def test_frames_have_the_promised_columns(load):
     run = load(*group(2, lambda rank, step: 20))
     for frame in (run.kernels, run.graphs, run.memcpys, run.api_calls, run.nvtx, run.collectives):

@@ -5,17 +5,16 @@ settles the requests, and `YIELD_RULES` the tokens for each, which is 1 without 
 8 tokens, but it is padded, and the user says that 6 requests ran:
 
 >>> step = Step("decode", requests=8, tokens=8, counted_by=Counted.BY_PADDED_GRID)
->>> told = Told(batch=6, batch_is_a_flag=True)
->>> output = output_of(step, told)
+>>> output = output_of(step, Told(batch=6, batch_is_a_flag=True))
 >>> output.requests, output.output, output.tokens_source
 (6, 6.0, '--batch')
 
 Had the step checked draft tokens, its output would be unknown until something gave the acceptance length:
 
 >>> drafting = step._replace(has_drafts=True)
->>> output_of(drafting, replace(told, trace_shows_drafts=True)).output is None
+>>> output_of(drafting, Told(batch=6, trace_shows_drafts=True)).output is None
 True
->>> output_of(drafting, replace(told, trace_shows_drafts=True, acceptance=2.5)).output
+>>> output_of(drafting, Told(batch=6, trace_shows_drafts=True, acceptance=2.5)).output
 15.0
 """
 

@@ -4,6 +4,7 @@ A marker is believed. Without one, the grids of a few known kernels give the req
 the phase: decoding takes one token for each request, or a few with draft tokens, and a prompt takes many. Where the
 clues allow two readings the phase is `unknown`, never a guess. For example, vLLM replays a graph of 4 for 3 requests:
 
+>>> from vprof.trace.rules import first_rule
 >>> step = StepClues(grid_requests=3, grid_tokens=4)
 >>> first_rule(PHASE_RULES, step).name
 'one token for each request'
