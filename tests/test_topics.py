@@ -1,6 +1,8 @@
 """A topic is one folder and one line, and all its outputs agree."""
 
+import ast
 import json
+import pickle
 import shutil
 import sqlite3
 import subprocess
@@ -135,6 +137,18 @@ def test_every_folder_that_defines_a_topic_is_listed():
     defined = {path.parent.name for path in PACKAGE.glob("topics/*/__init__.py") if "\nTOPIC = " in path.read_text()}
     assert defined == {listed.name for listed in TOPICS}
     assert [listed.name for listed in TOPICS if bool(listed.help) != bool(listed.topic.answer)] == []
+
+
+def test_type_checkers_are_told_of_every_topics_method():
+    (run,) = (node for node in ast.parse((PACKAGE / "api.py").read_text()).body if getattr(node, "name", "") == "Run")
+    declared = {node.name for node in ast.walk(run) if isinstance(node, ast.FunctionDef)}
+    assert [name for name in dir(vprof.Run) if not name.startswith("_") and name not in declared] == []
+
+
+def test_a_run_that_has_answered_can_be_pickled(sparks):
+    run = vprof.load(sparks)
+    printed = repr(run.summary())
+    assert repr(pickle.loads(pickle.dumps(run)).summary()) == printed
 
 
 def test_a_finding_belongs_to_one_topic():

@@ -18,8 +18,12 @@ from vprof.run import frames
 from vprof.run.loaded import LoadedRun, load_run
 from vprof.run.options import Options, parse_window
 from vprof.topics import TOPICS, Listed
+from vprof.topics.ceiling.result import Ceiling
+from vprof.topics.comm.analysis import Comm
 from vprof.topics.diff.analysis import Diff, analyse_diff
+from vprof.topics.moe.analysis import Moe
 from vprof.topics.scaling.analysis import Scaling, analyse_scaling
+from vprof.topics.startup.result import Startup
 from vprof.topics.steps.analysis import steps_of
 from vprof.topics.summary.analysis import Summary, summary_of
 from vprof.topics.summary.view import summary_view
@@ -48,9 +52,11 @@ class Run:
         return as_html(summary_view(self.summary()))
 
     if TYPE_CHECKING:
-
-        def __getattr__(self, topic: str) -> Callable[[], Any]:
-            """Stands for the topics' methods, which are added below."""
+        # The topics' methods are added below, where type checkers cannot see them.
+        def comm(self) -> Comm: ...
+        def moe(self) -> Moe: ...
+        def startup(self) -> Startup: ...
+        def ceiling(self) -> Ceiling: ...
 
     @cached_property
     def ranks(self) -> pd.DataFrame:

@@ -53,5 +53,6 @@ class Deployment:
         return getattr(self, name) is not None and self.sources.get(name) is origin
 
     @property
-    def speculates(self) -> bool:
+    def may_draft(self) -> bool:
+        """Speculation is known to be on, or an acceptance length implies it."""
         return bool(self.speculative or (self.acceptance_length or 1) > 1)

@@ -3,7 +3,7 @@
 # Ranks
 HELPER_SHARE = 0.05  # of a worker's kernels: a process beside it with fewer is no rank
 CAPTURES_APART_NS = 30e9  # captures further apart, whose collectives do not match, are of different runs
-MOST_HANDOVERS = 8  # sends and receives in a pipeline stage's step; other uses have one in each layer
+HANDOVERS = (0.5, 8)  # sends and receives in a pipeline stage's mean step; other uses have one in each layer
 UNLIKE_STEPS = 0.1  # of the steps: if the ranks' requests differ in more, they are replicas
 
 # Steps without markers
@@ -12,13 +12,14 @@ FEWEST_MODEL_KERNELS = 6  # in a forward pass; an output head or one layer's pie
 MOST_GEMMS_IN_ATTENTION = 15  # between two piecewise graphs; an eager pass has more
 SMALL_PASS = 0.25  # a drafter's pass is below this share of the model's
 SHALLOW_DRAFTER = 0.5  # or below this share of its time, if it has fewer kernels too
+QUICK_PASS_QUANTILE = 0.1  # of the passes that check drafts: the time that a drafter's is set against
 WHOLE_PASS = 0.9  # of the usual pass
 FEWEST_REPEATS = 3
 REPEAT_TOLERANCE = 0.1  # of the usual number of launches from one occurrence to the next
 REGULAR_REPEATS = 0.75  # of the occurrences
 REPEATS_COVER = 0.5  # of all the launches
 REPEATS_WITH_HOST_COPIES = 0.9  # of the occurrences
-RARER_REPEAT_COVERS = 0.9  # of what the best so far covers, above which a commoner kernel takes its place
+COMMONER_REPEAT_COVERS = 0.9  # of what the best so far covers, above which a commoner kernel takes its place
 MOST_WARM_UP_PASSES = 4  # after the graphs are captured
 READY_NS = 200_000_000  # the least wait between warming up and the first request
 PROFILE_RUN_SHARE = 0.5  # of the usual pass
@@ -32,6 +33,7 @@ SHORTEST_PASS_NS = 200_000  # of a graph whose kernels were not traced
 STALL_TIMES_USUAL = 5.0
 STALL_EXCESS_MS = 100.0
 FEWEST_ALIKE_STEPS = 3  # to tell what is usual
+PAUSE_EXPLAINED = 0.5  # of a step's pauses, for a cause to be named
 RARE_PAUSE = 0.5  # of the steps; a pause after more of them may be a slow host
 ENOUGH_STEPS = 0.5  # of a phase's: a rate from fewer would pass for that of them all
 
@@ -40,6 +42,7 @@ FEWEST_INTERVALS = 3  # between steps, to have a rhythm
 CLEARLY_BETTER_RHYTHM = 0.35  # the best offset's mismatch, as a share of the next best's
 SAME_STEP = 0.25  # of a step, where the clocks are known to agree
 COINCIDES = 0.01  # of a step, where they are not
+STEPS_THAT_FIT = 0.5  # of those that both captures hold, for an offset to be taken from the clocks
 
 # Matching collectives
 ENDS_AGREE_NS = 30_000
@@ -50,6 +53,9 @@ FEWEST_CALLS_TO_PROVE = 8
 STRAY_END_NS = 1_000_000
 STRAY_ONE_IN = 10  # a step with more stray ends than one in this many calls has lost events
 MOST_CLOCK_DRIFT = 200e-6
+FEWEST_CALLS_FOR_DRIFT = 30
+STEADY_DRIFT_NS = 10e9  # over longer than this, heat and NTP change a clock's rate
+GROUPED_LAUNCH_NS = 2_000_000  # a grouped NCCL call launches from ncclGroupEnd, just after its own range
 WALL_CLOCKS_AGREE_NS = 5e9  # asked only where too few steps are there to show that the ranks ran together
 FEWEST_STEPS_TOGETHER = 4
 SAME_BYTES_PER_TOKEN = 0.75  # of the all-reduces, for that size to be taken as the hidden size
@@ -90,6 +96,7 @@ WORTH_QUANTISING = 1.1  # times the ceiling
 LARGE_BATCH = 64
 # The log's size also counts buffers and vision and draft layers, so it may be well over the config's, but not under.
 LOGGED_SIZE_RANGE = (0.8, 1.7)
+SIZE_AS_CONFIGURED = 0.1  # stored weights further than this from the config's size are of some other type
 
 # Measured routes
 BEYOND_CHANCE = 4  # standard errors above even routing; more than the usual 3, as a maximum's tail is long
@@ -104,6 +111,7 @@ FEWEST_SIZES_TO_ESTIMATE = 3
 # Serving, from a log
 MOST_PROMPT_SHARE = 0.25  # of the generated tokens, for a window to count as decoding
 LONGEST_WINDOW = 1.5  # times the usual; a longer one takes in idle time
+USUAL_WINDOW_QUANTILE = 0.25  # a low one, as idle time only lengthens windows
 FULL_CACHE_PERCENT = 95
 FULL_CACHE_WINDOWS = 2
 FULL_CACHE_SHARE = 0.02  # of the busy windows
@@ -113,13 +121,16 @@ POOR_ACCEPTANCE = 1.3
 PREAMBLE_GAP_S = 120  # lines further apart than this, before a start's banner, are not part of it
 NODES_APART_S = 120  # how far apart two nodes' parts of one start may lie
 LOG_CLOCKS_AGREE_S = 2
+TIME_ZONE_WITHIN_S = 10  # of a whole number of quarter hours
 CAUSE_BEFORE_DEATH_S = 30  # while serving, an error older than this did not kill the engine
 
 # A start's timeline
+LEAST_WEIGHTS_BYTES = 256 << 20  # copied to the GPU, for a trace to show a model being loaded
 SILENCE_S = 10  # the shortest that is called unexplained
 SILENCE_WHILE_LAUNCHING_S = 60  # starting a Python process is silent by nature
 SHORTEST_DOWNLOAD_S = 10  # where a version does not log it, and it shows only as a wait before the weights are read
 ONE_STRETCH_S = 2  # traced copies or captures with shorter pauses between them are one stretch
+COMPILE_SUM_WITHIN_S = 0.1  # a logged total this close to its steps' sum is only that sum
 SLOWER_RANK_S = 5
 SLOWER_RANK_RATIO = 1.1
 

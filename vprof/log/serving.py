@@ -74,12 +74,13 @@ def _windows(stats: pd.DataFrame) -> pd.DataFrame:
     windows = stats.loc[stats["requests"].notna(), columns].reset_index(drop=True)
     engines = windows.groupby("engine")
     length_s = engines["time_s"].diff()
+    usual_s = length_s.dropna().quantile(thresholds.USUAL_WINDOW_QUANTILE)
     windows["steady"] = (
         (windows["requests"] > 0)
         & (windows["requests"] == engines["requests"].shift())
         & (windows["tokens_per_s"] > 0)
         & (windows["prompt_tokens_per_s"] <= thresholds.MOST_PROMPT_SHARE * windows["tokens_per_s"])
-        & ~(length_s > thresholds.LONGEST_WINDOW * length_s.dropna().quantile(0.25) + 1)
+        & ~(length_s > thresholds.LONGEST_WINDOW * usual_s + 1)  # stamps are cut to whole seconds
     )
     windows["time_s"] -= windows["time_s"].min()
     return windows

@@ -36,7 +36,7 @@ _NUMBERED_ENGINE = re.compile(r"(?:EngineCore\w*)?")
 
 
 @dataclass(frozen=True)
-class Part:
+class FilePart:
     """One start's lines in one file, or in one service of a file that holds several."""
 
     log: Log
@@ -64,7 +64,7 @@ class Part:
 class StartLog:
     """The lines of one start, from every node, and of the serving that followed it."""
 
-    def __init__(self, parts: list[Part]) -> None:
+    def __init__(self, parts: list[FilePart]) -> None:
         self.parts = parts
         lines = [line for part in parts for line in part.lines]
         # In time order. A file with no stamps is a traceback or the like, which comes last.
@@ -119,7 +119,7 @@ def find_starts(logs: Sequence[Log]) -> list[StartLog]:
     parts = [part for log in logs for part in _split(log)]
     if len({(id(part.log), part.lines[0].service) for part in parts}) < 2:
         return [StartLog([part]) for part in parts]
-    groups: list[list[Part]] = []
+    groups: list[list[FilePart]] = []
     seen = set()
     # A report's own copy of a log may be given beside the log itself: the longer copy stands.
     for part in sorted((part for part in parts if part.leads), key=lambda part: -part.lines[-1].number):
@@ -144,7 +144,7 @@ def main_start(starts: Sequence[StartLog]) -> StartLog | None:
     return starts[-1] if starts else None
 
 
-def _split(log: Log) -> Iterator[Part]:
+def _split(log: Log) -> Iterator[FilePart]:
     services: dict[str, list[Line]] = defaultdict(list)
     for line in log.lines:
         services[line.service].append(line)
@@ -155,13 +155,13 @@ def _split(log: Log) -> Iterator[Part]:
             if seen.is_over_at(line):
                 preamble = _take_preamble(current, line)
                 if current:
-                    yield Part(log, current, [*preamble, line][0].number)
+                    yield FilePart(log, current, [*preamble, line][0].number)
                 current, seen = preamble, _Seen()
             elif line.kind in (LineKind.BANNER, LineKind.ARGS) and seen.is_empty:
                 current = [old for old in current if old.kind != LineKind.RAY_BEGINS or _close(old, line)]
             current.append(line)
             seen.add(line)
-        yield Part(log, current, math.inf)
+        yield FilePart(log, current, math.inf)
 
 
 @dataclass
@@ -220,7 +220,7 @@ def _close(earlier: Line, later: Line) -> bool:
     )
 
 
-def _join(part: Part, groups: list[list[Part]]) -> None:
+def _join(part: FilePart, groups: list[list[FilePart]]) -> None:
     """Adds another node's part, or the same node's other stream, to the start that it belongs to."""
     stream = (part.log, part.lines[0].service)
     others = [group for group in groups if (group[0].log, group[0].lines[0].service) != stream]
@@ -239,14 +239,14 @@ def _join(part: Part, groups: list[list[Part]]) -> None:
     groups.append([part])
 
 
-def _distance_s(head: Part, part: Part) -> tuple[float, float]:
+def _distance_s(head: FilePart, part: FilePart) -> tuple[float, float]:
     if not head.times_s:
         return math.inf, math.inf
     apart_s = max(min(head.times_s) - max(part.times_s), min(part.times_s) - max(head.times_s), 0)
     return apart_s, abs(min(head.times_s) - min(part.times_s))
 
 
-def _clock_offset_s(head: Part, part: Part) -> float:
+def _clock_offset_s(head: FilePart, part: FilePart) -> float:
     ours, theirs = head.first(LineKind.JOINED), part.first(LineKind.JOINED)
     if not (ours and theirs and ours.time_s and theirs.time_s) or ours.values["rank"] == theirs.values["rank"]:
         return 0
@@ -254,9 +254,10 @@ def _clock_offset_s(head: Part, part: Part) -> float:
 
 
 def _is_time_zone(offset_s: float) -> bool:
-    return TIME_ZONE_STEP_S / 2 < abs(offset_s) < DAY_S and abs(math.remainder(offset_s, TIME_ZONE_STEP_S)) <= 10
+    off_a_step_s = abs(math.remainder(offset_s, TIME_ZONE_STEP_S))
+    return TIME_ZONE_STEP_S / 2 < abs(offset_s) < DAY_S and off_a_step_s <= thresholds.TIME_ZONE_WITHIN_S
 
 
-def _shifted(part: Part, offset_s: float) -> Part:
+def _shifted(part: FilePart, offset_s: float) -> FilePart:
     lines = [line if line.time_s is None else line._replace(time_s=line.time_s + offset_s) for line in part.lines]
-    return Part(part.log, lines, part.next_number)
+    return FilePart(part.log, lines, part.next_number)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import pandas as pd
 
+from vprof import thresholds
 from vprof.catalog.dtypes import FP32, NVFP4, Dtype, chosen_dtype, find_dtype
 from vprof.deployment import Deployment, Origin
 from vprof.errors import VprofError
@@ -104,7 +105,8 @@ def _stored(model: Model, layout: Layout, deployment: Deployment) -> tuple[list[
         for weight, size in zip(layout.weights, sizes, strict=True):
             estimate[_group(weight)] += size
         scales = [exact[group] / estimate[group] for group in map(_group, layout.weights)]
-        names = [name if abs(scale - 1) < 0.1 else "as stored" for name, scale in zip(names, scales, strict=True)]
+        as_configured = [abs(scale - 1) < thresholds.SIZE_AS_CONFIGURED for scale in scales]
+        names = [name if same else "as stored" for name, same in zip(names, as_configured, strict=True)]
         sizes = [size * scale for size, scale in zip(sizes, scales, strict=True)]
         return sizes, names, ["The weights' sizes come from the safetensors headers."]
     by_the_server = deployment.sources.get("weights") in (Origin.LOG, Origin.TRACE)

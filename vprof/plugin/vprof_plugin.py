@@ -16,7 +16,7 @@ from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any
 
-PHASES = (
+STARTUP_METHODS = (
     "init_device",
     "load_model",
     "determine_available_memory",
@@ -245,7 +245,7 @@ class WorkerLabels:
         _wrap(worker, "execute_model", before=self._begin_step, after=self._after_step)
         if hasattr(worker, "sample_tokens"):
             _wrap(worker, "sample_tokens", before=lambda _: self.busy and _begin(f"sample n={self.steps}"))
-        for phase in PHASES:
+        for phase in STARTUP_METHODS:
             if hasattr(worker, phase):
                 begin, end = (functools.partial(edge, phase) for edge in (self._begin_phase, self._end_phase))
                 _wrap(worker, phase, before=begin, after=end)
@@ -258,7 +258,7 @@ class WorkerLabels:
     def _end_phase(self, phase: str, *_: Any) -> None:
         self.starting = False
         parallel = self.worker.vllm_config.parallel_config
-        if phase == PHASES[-1] and getattr(parallel, "node_rank_within_dp", 0) > 0:
+        if phase == STARTUP_METHODS[-1] and getattr(parallel, "node_rank_within_dp", 0) > 0:
             self.window.tell("headless")
             self.window.tell("ready")
             if self.window.opens_after(0):

@@ -33,7 +33,7 @@ MOST_KEPT_LINES = 1_000_000
 _LONGEST_LINE = 1 << 15
 _LONGEST_TEXT = 400
 _LONGEST_SETTINGS = 8000
-_SILENCE_S = 3
+_KEPT_SILENCE_S = 3  # the lines around one this long are kept
 _MOST_REPEATS = 20  # of one line by one process in one start
 _RECENT_LINES = 50
 
@@ -251,7 +251,7 @@ class _Reader:
         writer = (line.service, line.node, line.pid)
         then_s, before = self.latest.get(writer, (-math.inf, None))
         self.latest[writer] = line.time_s, unkept
-        silent = abs(line.time_s - then_s) >= _SILENCE_S
+        silent = abs(line.time_s - then_s) >= _KEPT_SILENCE_S
         if silent and before:
             self._keep_unread(before)
         return silent

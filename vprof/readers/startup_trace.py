@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from vprof import thresholds
 from vprof.catalog.log_lines import FUNCTIONS
 from vprof.catalog.markers import PLUGIN_PREFIX
 from vprof.errors import VprofError
@@ -16,7 +17,6 @@ from vprof.tables.line_kinds import LineKind
 from vprof.tables.log import YEAR_S, Line, Log, clock_s
 from vprof.tables.startup_trace import Activity, Busy, StartupTrace, WorkerCall
 
-LEAST_WEIGHTS_BYTES = 256 << 20
 JOIN_NS = 100_000_000  # events are summed in buckets of this length
 LONGEST_FILE_READ_NS = 100_000_000  # a longer plain read() is most often a wait on a pipe
 
@@ -98,7 +98,7 @@ def read_startup_trace(database: Path, label: str, names: Sequence[str] | None =
             # Weights reach the GPU before any graph does. Training loads and connects too, but is not named vLLM.
             until_s = min([*(item.start_s for item in captures), *filter(None, [first_replay_s])], default=length_s)
             copies = [item for item in copies if item.start_s <= until_s]
-            loaded = sum(item.bytes for item in copies) >= LEAST_WEIGHTS_BYTES
+            loaded = sum(item.bytes for item in copies) >= thresholds.LEAST_WEIGHTS_BYTES
             if not (loaded and (captures or (nccl and export.ids("VLLM::*") != "()"))):
                 return None
         reads = f"nameId IN {export.ids(*_FILE_READS)}"

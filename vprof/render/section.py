@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from vprof.render.blocks import Block
 from vprof.render.chart import Chart, NoChart
 
-Part = Block | Chart | NoChart
+SectionPart = Block | Chart | NoChart
 
 
 @dataclass(frozen=True)
 class Section:
     title: str
-    parts: Sequence[Part]
+    parts: Sequence[SectionPart]

@@ -91,8 +91,8 @@ def once_per_run(work_out: Callable[[LoadedRun], T]) -> Callable[[LoadedRun], T]
 
     @functools.wraps(work_out)
     def remembered(run: LoadedRun) -> T:
-        if work_out not in run.worked_out:
-            run.worked_out[work_out] = work_out(run)
-        return run.worked_out[work_out]
+        if remembered not in run.worked_out:
+            run.worked_out[remembered] = work_out(run)
+        return run.worked_out[remembered]
 
     return remembered

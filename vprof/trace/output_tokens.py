@@ -1,8 +1,9 @@
 """How many output tokens each step gave: its requests, times the tokens that each of them got.
 
-A trace shows what was scheduled, and not always that. Flags, the log and the plug-in fill the gaps: `REQUEST_RULES`
-settles the requests, and `YIELD_RULES` the tokens for each, which is 1 without speculation. For example, a grid shows
-8 tokens, but it is padded, and the user says that 6 requests ran:
+A trace shows what was scheduled, and not always that. Flags, the log and the plug-in fill the gaps. First, a known
+batch can show that a step of unknown phase decodes (`settle_phases_by_batch`). Then `REQUEST_RULES` settles the
+requests, and `YIELD_RULES` the tokens for each, which is 1 without speculation. For example, a grid shows 8 tokens, but
+it is padded, and the user says that 6 requests ran:
 
 >>> step = Step("decode", requests=8, tokens=8, counted_by=Counted.BY_PADDED_GRID)
 >>> output = output_of(step, Told(batch=6, batch_is_a_flag=True))
@@ -69,8 +70,8 @@ class Told:
 class Output(NamedTuple):
     requests: float | None
     speculative: bool
-    per_request: float | None  # output tokens
-    output: float | None
+    per_request: float | None  # output tokens for each request, in a step that generates
+    output: float | None  # output tokens of all requests; the plug-in counts them in steps of any phase
     counted: float | None  # towards the phase's rate: output tokens in decode, else those scheduled
     tokens_source: str | None  # in words
 
@@ -163,7 +164,7 @@ def output_of(step: Step, told: Told) -> Output:
     case = _Case(step, told)
     requests, counted_by = decide(REQUEST_RULES, case)
     source = _source_words(step, counted_by)
-    # --acceptance outranks the plug-in's count.
+    # The plug-in's count stands even where the rules give no output, unless --acceptance replaces it.
     accepted = None if told.acceptance_is_a_flag else step.accepted
     if not case.generates:
         return Output(requests, False, None, accepted, None if step.phase == "unknown" else step.tokens, source)
@@ -189,8 +190,10 @@ def settle_phases_by_batch(steps: pd.DataFrame, deployment: Deployment) -> pd.Da
     """With the batch known, a step whose tokens fit it holds no prompt, and so decodes."""
     if deployment.batch is None:
         return steps
-    may_draft = deployment.speculative or deployment.is_from(Origin.FLAG, "acceptance_length")
-    most_tokens = padded(deployment.batch * (thresholds.MOST_DRAFT_TOKENS if may_draft else 1))
+    tokens_each = 1
+    if deployment.speculative or deployment.is_from(Origin.FLAG, "acceptance_length"):  # even --acceptance 1
+        tokens_each = thresholds.MOST_DRAFT_TOKENS
+    most_tokens = padded(deployment.batch * tokens_each)
     fits = (steps["phase"] == "unknown") & steps["requests"].isna() & (steps["tokens"] <= most_tokens)
     return steps.assign(
         phase=steps["phase"].mask(fits, "decode"), requests=steps["requests"].mask(fits, steps["tokens"])
@@ -198,7 +201,7 @@ def settle_phases_by_batch(steps: pd.DataFrame, deployment: Deployment) -> pd.Da
 
 
 def count_output(steps: pd.DataFrame, deployment: Deployment, plugin_outputs: Mapping[int, int]) -> pd.DataFrame:
-    """Adds the fields of Output, and `accepted`."""
+    """Adds the fields of Output, and the plug-in's own count as `accepted`."""
     told = Told(
         batch=deployment.batch,
         batch_is_a_flag=deployment.is_from(Origin.FLAG, "batch"),

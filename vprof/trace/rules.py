@@ -1,14 +1,15 @@
 """Decisions as tables of named rules. The rules are tried in order, and the first that applies decides."""
 
 import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 import pandas as pd
 
 Case = TypeVar("Case")
+Record = TypeVar("Record", bound=NamedTuple)
 Verdict = TypeVar("Verdict")
 
 
@@ -37,10 +38,13 @@ def for_each(judge: Callable[[Case], Verdict], cases: Iterable[Case]) -> list[Ve
     return list(map(functools.cache(judge), cases))
 
 
-def cases_of(kind: Callable[..., Case], **columns: pd.Series) -> Iterator[Case]:
-    """A case for each row of the columns, with None for what is unknown."""
-    values = [column.to_numpy(object, na_value=None).tolist() for column in columns.values()]
-    return (kind(**dict(zip(columns, row, strict=True))) for row in zip(*values, strict=True))
+def cases_of(kind: type[Record], **columns: pd.Series | Sequence[object]) -> list[Record]:
+    """A case for each row of the columns, which are named as its fields are. What is unknown becomes None."""
+    values = {
+        name: column.to_numpy(object, na_value=None).tolist() if isinstance(column, pd.Series) else column
+        for name, column in columns.items()
+    }
+    return list(map(kind._make, zip(*(values[name] for name in kind._fields), strict=True)))
 
 
 def as_columns(verdicts: Sequence[object], **dtypes: type) -> dict[str, pd.Series]:

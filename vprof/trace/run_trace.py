@@ -170,4 +170,5 @@ class RunTrace:
 def _hands_over(table: RankTables) -> bool:
     calls, steps = table.collectives, len(table.steps)
     count = ((calls["operation"] == "send_recv") & (calls["step"] >= 0)).sum()
-    return bool(0 < steps / 2 < count <= thresholds.MOST_HANDOVERS * steps)
+    fewest, most = thresholds.HANDOVERS
+    return bool(fewest * steps < count <= most * steps)

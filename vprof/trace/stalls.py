@@ -1,7 +1,8 @@
 """Stalls: steps that took far longer than their work explains. Rates leave them out.
 
-Decode steps are all alike, so a long one is a stall. Prompts differ in length, so another long step is a stall only if
-the GPU paused for most of it. A wait for the next request is no part of any step. For example:
+Decode steps are all alike, so a long one is a stall. Prompts differ in length, so a long step of any other phase is a
+stall only if the GPU paused for most of it. A step lasts until the next begins, so one after which the server waited
+for a request holds that wait, and is a stall too. For example:
 
 >>> decide(STALL_RULES, StepTimes("decode", far_beyond_its_like=True, pause_cause="JIT"))
 'JIT'
@@ -20,8 +21,8 @@ from vprof.trace.rules import Rule, always, cases_of, decide, for_each
 
 class StepTimes(NamedTuple):
     phase: str
-    far_beyond_its_like: bool = False  # the median of its phase
-    mostly_a_pause: bool = False
+    far_beyond_its_like: bool = False  # it took many times as long as the median step of its phase
+    mostly_a_pause: bool = False  # or as its own work, without the pauses
     has_few_like_it: bool = False
     pause_cause: str = ""
     ends_in_a_wait: bool = False  # a pause until the next step, which does not go on decoding

@@ -75,8 +75,8 @@ def analyse_ceiling(model: Model | None, deployment: Deployment, measured: Measu
         tp=deployment.tp,
         batch=deployment.batch or 1,
         context=deployment.context,
-        speculative=deployment.speculates,
-        counts_steps=deployment.speculates and not deployment.acceptance_length,
+        speculative=deployment.may_draft,
+        counts_steps=deployment.may_draft and not deployment.acceptance_length,
         has_draft_layers=bool(model.config.size(*_DRAFT_LAYERS)) if model else None,
         is_moe=is_moe,
         parts=parts.sort_values("bytes", ascending=False, ignore_index=True),
@@ -108,7 +108,7 @@ def _compare(
     parts: pd.DataFrame, rate: float, deployment: Deployment, measured: Measured | None
 ) -> tuple[float | None, pd.DataFrame | None]:
     # A log counts accepted drafts as tokens, so without their number its rate says nothing of a step's time.
-    if not measured or (deployment.speculates and not deployment.acceptance_length and not measured.step_ms):
+    if not measured or (deployment.may_draft and not deployment.acceptance_length and not measured.step_ms):
         return None, None
     share = measured.tokens_per_s_per_request / rate
     if not (share and measured.step_ms and measured.budget_ms and sum(measured.budget_ms.values())):
@@ -156,11 +156,11 @@ def _serving_words(deployment: Deployment) -> list[str]:
         words.append("One request decodes at a time. For more, pass --batch N.")
     if (deployment.pp or 1) > 1:
         words.append(f"Each token passes through {deployment.pp} equal pipeline stages in turn.")
-    if deployment.speculates and deployment.acceptance_length:
+    if deployment.may_draft and deployment.acceptance_length:
         words.append(
             f"Speculation yields {figure(deployment.acceptance_length)} tokens a step, and drafting takes no time."
         )
-    elif deployment.speculates:
+    elif deployment.may_draft:
         words.append("Speculation is on, and its yield is unknown: rates are steps/s until you pass --acceptance N.")
     else:
         words.append("A step yields one token for each request: no speculation.")

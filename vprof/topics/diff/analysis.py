@@ -21,7 +21,7 @@ from vprof.topics.comparable import (
 )
 from vprof.topics.diff.serving import ServingDiff, diff_serving
 from vprof.topics.diff.starts import StartupDiff, diff_startup
-from vprof.topics.startup.analysis import startup_of
+from vprof.topics.startup.analysis import holds_a_start, startup_of
 
 _PHASE_COLUMNS = [
     "phase",
@@ -50,7 +50,7 @@ class Diff(Result):
 
 def analyse_diff(before: LoadedRun, after: LoadedRun) -> Diff:
     startup = serving = None
-    if all(run.log.files or startup_of(run).starts for run in (before, after)):
+    if holds_a_start(before) and holds_a_start(after):
         startup = diff_startup(startup_of(before), startup_of(after))
     if before.log.serving and after.log.serving:
         serving = diff_serving(before.log.serving, after.log.serving)

@@ -10,7 +10,7 @@ from vprof.catalog.startup_phases import PHASE_WORDS
 from vprof.phrases import duration, figure, milliseconds, step_noun
 from vprof.render.blocks import SIMULATED, Block, Column, Heading, Table, Text
 from vprof.render.display import shows
-from vprof.render.section import Part, Section
+from vprof.render.section import Section, SectionPart
 from vprof.topics.diff.analysis import Diff
 from vprof.topics.diff.charts import START, WHOLE_CAPTURE, change_charts
 from vprof.topics.diff.serving import ServingDiff
@@ -31,7 +31,7 @@ def diff_view(diff: Diff) -> list[Block]:
 
 
 def diff_section(diff: Diff) -> Section:
-    charts, parts = change_charts(diff), list[Part]()
+    charts, parts = change_charts(diff), list[SectionPart]()
     for change in _changes_told(diff):
         chart = [charts[change.subject]] if change.subject in charts else []
         parts += [*change.opening, *chart, *change.tables]

@@ -3,7 +3,7 @@
 from vprof.render.section import Section
 from vprof.run.loaded import LoadedRun
 from vprof.topics.startup import failures
-from vprof.topics.startup.analysis import startup_of
+from vprof.topics.startup.analysis import holds_a_start, startup_of
 from vprof.topics.startup.charts import startup_chart
 from vprof.topics.startup.findings import slow_phases
 from vprof.topics.startup.view import start_details, start_opening, startup_view
@@ -11,7 +11,7 @@ from vprof.topics.topic import Answer, Topic
 
 
 def _lacks(run: LoadedRun) -> str | None:
-    if run.log.files or startup_of(run).starts:
+    if holds_a_start(run):
         return None
     return "holds no start of vLLM. Give the server's log, or record one: vprof record --startup -- vllm serve MODEL"
 

@@ -30,6 +30,11 @@ def startup_of(run: LoadedRun) -> Startup:
     return analyse_startup(run.log, [contents.startup for contents in run.trace_files.contents if contents.startup])
 
 
+def holds_a_start(run: LoadedRun) -> bool:
+    """A log counts even if it begins later, as the answer is then that its start is missing."""
+    return bool(run.log.files or startup_of(run).starts)
+
+
 def analyse_startup(log: RunLog, traces: Sequence[StartupTrace] = ()) -> Startup:
     """The log's starts come first and in its order, then those that only a trace shows."""
     found: list[tuple[Start, Lanes]] = []

@@ -19,7 +19,7 @@ from vprof.tables.log import Line
 from vprof.topics.startup.spans import Span, flatten
 
 # The shortest silence that is called unexplained, by phase.
-SILENCE_S = {
+_SILENCE_BY_PHASE_S = {
     **dict.fromkeys(("launch", "distributed", "server"), thresholds.SILENCE_WHILE_LAUNCHING_S),
     **dict.fromkeys(("memory_profile", "kv_cache", "warmup", "unexplained"), thresholds.SILENCE_S),
 }
@@ -124,9 +124,9 @@ def silences(start_log: StartLog, logged: Sequence[Span], stage_spans: Sequence[
     covered = [Span("", span.start_s, span.end_s) for span in logged]
     found = []
     for before, after in pairwise(lines):
-        if after.time_s - before.time_s >= min(SILENCE_S.values()) and before.line.kind != LineKind.WARMING:
+        if after.time_s - before.time_s >= min(_SILENCE_BY_PHASE_S.values()) and before.line.kind != LineKind.WARMING:
             for span in flatten([*covered, *stage_spans], before.time_s, after.time_s):
-                if span.phase in SILENCE_S and span.seconds >= SILENCE_S[span.phase]:
+                if span.phase in _SILENCE_BY_PHASE_S and span.seconds >= _SILENCE_BY_PHASE_S[span.phase]:
                     found.append(Silence(span, before.line, after.line))
     return found
 
@@ -154,7 +154,7 @@ def _compiles(items: Sequence[Stamped]) -> Iterator[Span]:
     for time_s, line in items:
         seconds = line.figure("seconds") if line.kind in (*_COMPILE_STEPS, LineKind.COMPILED) else None
         if seconds is not None and line.kind == LineKind.COMPILED:
-            summed = sum(step.seconds for step in steps) >= seconds - 0.1
+            summed = sum(step.seconds for step in steps) >= seconds - thresholds.COMPILE_SUM_WITHIN_S
             yield from steps if summed else [Span("compile", time_s - seconds, time_s)]
             steps = []
         elif seconds:

@@ -1,4 +1,4 @@
-"""Phases and activities as a person would name them."""
+"""What a start was doing, as a person would say it."""
 
 from vprof.catalog.startup_phases import PHASE_WORDS
 

@@ -19,7 +19,7 @@ from vprof.topics.comm.analysis import Comm, comm_of
 from vprof.topics.kernels.analysis import Kernels, kernels_of
 from vprof.topics.kernels.shares import KernelShares
 from vprof.topics.moe.analysis import Moe, moe_of
-from vprof.topics.startup.analysis import startup_of
+from vprof.topics.startup.analysis import holds_a_start, startup_of
 from vprof.topics.startup.result import Start, Startup
 from vprof.topics.steps.analysis import steps_of
 from vprof.topics.together import findings_of
@@ -50,8 +50,8 @@ class Summary(Result):
     benchmarks: list[Bench]
     notes: list[str]  # what the figures do and do not cover
     findings: list[Finding]
-    kernels: Kernels | KernelShares = field(metadata=NOT_IN_JSON)
-    startup: Startup = field(metadata=NOT_IN_JSON)
+    kernels: Kernels | KernelShares | None = field(metadata=NOT_IN_JSON)
+    startup: Startup | None = field(metadata=NOT_IN_JSON)
     links: list[LinkTest] = field(metadata=NOT_IN_JSON)
 
 
@@ -81,8 +81,8 @@ def summary_of(run: LoadedRun) -> Summary:
         benchmarks=run.documents.benches,
         notes=[*_trace_notes(trace, bool(run.options.window)), *_ceiling_notes(run)],
         findings=findings_of(run),
-        kernels=kernels,
-        startup=startup,
+        kernels=kernels if run.has_trace or run.documents.kernel_tables else None,
+        startup=startup if holds_a_start(run) else None,
         links=run.documents.links,
     )
 

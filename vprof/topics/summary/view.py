@@ -34,7 +34,7 @@ def summary_view(summary: Summary) -> list[Block]:
     told = ["capture"]
     if _start_is_aside(summary):
         told.append("startup")
-        if (start := summary.startup.main) and start.whole and start.outcome == "ready":
+        if summary.startup and (start := summary.startup.main) and start.whole and start.outcome == "ready":
             blocks.append(Text(f"The start took {start.total_s:,.0f} s: see vprof startup.", "muted"))
     return blocks + findings_blocks([item for item in summary.findings if item.kind not in told], _MOST_FINDINGS)
 
@@ -56,7 +56,7 @@ def verdict_blocks(summary: Summary) -> list[Block]:
     blocks = _trace(summary)
     if isinstance(summary.kernels, KernelShares):
         blocks += kernel_tables_view(summary.kernels, _TOP_KERNELS)
-    if not _start_is_aside(summary):
+    if summary.startup and not _start_is_aside(summary):
         blocks += startup_brief(summary.startup)
     if summary.serving:
         blocks += serving_brief(summary.serving)

@@ -15,8 +15,6 @@ from vprof.trace.rank.timeline import NO_STEP
 
 UNSPLIT = -1
 _END_TOGETHER = ("all_reduce", "all_gather", "reduce_scatter", "barrier")
-_FEWEST_FOR_DRIFT = 30
-_STEADY_DRIFT_NS = 10e9  # over longer than this, heat and NTP change a clock's rate
 _SAMPLE = 5_000
 
 _Key = tuple[str, str, str]  # group, backend, operation
@@ -158,7 +156,13 @@ class _Matcher:
         gaps = (self._column(other, "end_ns")[rows[other]] + self._processes[other].shift_ns - ends).astype(float)
         if self._processes[leader].capture == self._processes[other].capture:
             return np.abs(gaps), 0.0
-        stretches = int(np.clip(np.ptp(ends) // _STEADY_DRIFT_NS, 1, max(len(gaps) // (4 * _FEWEST_FOR_DRIFT), 1)))
+        stretches = int(
+            np.clip(
+                np.ptp(ends) // thresholds.STEADY_DRIFT_NS,
+                1,
+                max(len(gaps) // (4 * thresholds.FEWEST_CALLS_FOR_DRIFT), 1),
+            )
+        )
         left = map(_off_the_line, np.array_split(ends, stretches), np.array_split(gaps, stretches))
         return np.concatenate(list(left)), float(np.median(gaps))
 
@@ -191,7 +195,7 @@ class _Matcher:
 
 
 def _off_the_line(ends: Array, gaps: Array) -> Array:
-    if len(gaps) >= _FEWEST_FOR_DRIFT:
+    if len(gaps) >= thresholds.FEWEST_CALLS_FOR_DRIFT:
         third = len(gaps) // 3
         elapsed = max(float(np.median(ends[-third:]) - np.median(ends[:third])), 1.0)
         drift = np.clip(

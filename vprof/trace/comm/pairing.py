@@ -88,7 +88,8 @@ def _by_clock(leader: Array, other: Array, tolerance_ns: float) -> int | None:
     close = np.abs(leader[nearest] - other) <= tolerance_ns
     overlapping = (other >= np.nanmin(leader) - tolerance_ns) & (other <= np.nanmax(leader) + tolerance_ns)
     offsets = pd.Series((nearest - np.arange(len(other)))[close]).value_counts()
-    return int(offsets.index[0]) if len(offsets) and offsets.iloc[0] > overlapping.sum() / 2 else None
+    most_fit = len(offsets) > 0 and offsets.iloc[0] > thresholds.STEPS_THAT_FIT * overlapping.sum()
+    return int(offsets.index[0]) if most_fit else None
 
 
 def _by_rhythm(leader: Array, other: Array) -> int | None:

@@ -44,16 +44,17 @@ def _pauses(timeline: Timeline, edges: Array) -> pd.DataFrame:
     start, end = gap_start[long], timeline.start[following[long]]
     pause_ns = intervals.covered_between(start, end, edges)
     cause = np.full(len(pause_ns), "", object)
+    explained_ns = thresholds.PAUSE_EXPLAINED * pause_ns
     if len(start):
         # A pause that lasts until the next step begins is no part of this step's own work.
         trailing = np.isin(end, edges)
-        cause[intervals.covered_between(start[trailing], end[trailing], edges) > pause_ns / 2] = BETWEEN_STEPS
+        cause[intervals.covered_between(start[trailing], end[trailing], edges) > explained_ns] = BETWEEN_STEPS
         calls = timeline.events.calls
         for name, pattern in reversed(STALL_CALLS.items()):
             chosen = calls[timeline.calls_named(pattern)]
             pause = np.searchsorted(end, chosen["start_ns"].to_numpy())
             pause = np.unique(pause[look_up(start, pause, np.inf) < chosen["end_ns"].to_numpy()])
-            cause[intervals.covered_between(start[pause], end[pause], edges) > pause_ns / 2] = name
+            cause[intervals.covered_between(start[pause], end[pause], edges) > explained_ns] = name
     return pd.DataFrame({"pause_ns": pause_ns, "pause_cause": pd.Series(cause, dtype=object)})
 
 

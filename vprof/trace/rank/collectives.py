@@ -3,12 +3,12 @@
 import numpy as np
 import pandas as pd
 
+from vprof import thresholds
 from vprof.intervals import Array
 from vprof.tables.events import PAYLOAD_BYTES, PAYLOAD_GROUP, payload_fields
 from vprof.trace.rank.timeline import Timeline
 
 UNKNOWN_BYTES = -1
-_GROUPED_LAUNCH_NS = 2_000_000  # a grouped call launches from ncclGroupEnd, just after its own range
 
 
 def collectives(timeline: Timeline, step_of: Array, kept: Array) -> pd.DataFrame:
@@ -68,5 +68,5 @@ def _range_payloads(timeline: Timeline, launches: Array) -> Array:
     begun[order] = np.diff(np.searchsorted(start, launches[order], side="right"), prepend=0)
     latest = np.searchsorted(start, launches, side="right") - 1
     inside = launches <= end[latest]
-    just_after = (begun == 1) & (launches <= end[latest] + _GROUPED_LAUNCH_NS)
+    just_after = (begun == 1) & (launches <= end[latest] + thresholds.GROUPED_LAUNCH_NS)
     return np.where((latest >= 0) & (inside | just_after), ranges["payload"].to_numpy()[latest], -1)

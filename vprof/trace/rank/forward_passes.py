@@ -49,7 +49,12 @@ def forward_passes(launches: LaunchSequence) -> Array:
 def _cuts_around_graphs(launches: LaunchSequence) -> Array:
     """Cuts at both ends of each stretch between two graphs, unless the graphs are pieces of one pass.
 
-    With piecewise graphs, one pass is many graphs, with only a layer's attention between each and the next.
+    With piecewise graphs, one pass is many graphs, with only a layer's attention between each and the next. So:
+
+        graph  attention  graph          one pass
+        graph  copy  graph               two: the host gave new input
+        graph  96 GEMMs  graph           an eager pass lies between them
+        graph of many layers  graph      two: the first is a whole pass
     """
     graphs = np.flatnonzero(launches.is_graph)
     if not len(graphs):
@@ -64,10 +69,11 @@ def _cuts_around_graphs(launches: LaunchSequence) -> Array:
     attention = in_stretch(launches.attention_kernels)
     holds_eager_pass = in_stretch(launches.model_kernels) - attention > thresholds.MOST_GEMMS_IN_ATTENTION
 
+    # The pieces of one pass differ, so the same graph twice in a row is two passes.
     between_like_graphs = np.zeros(len(stretch_first), bool)
     between_like_graphs[1:-1] = (np.diff(launches.type_of[graphs]) == 0) & (np.diff(launches.operations[graphs]) == 0)
-    replays_at_once = between_like_graphs & (stretch_first == stretch_end)
-    takes_new_input = (in_stretch(launches.copies_to_or_from_host) > 0) | replays_at_once
+    replayed_again = between_like_graphs & (stretch_first == stretch_end)
+    takes_new_input = (in_stretch(launches.copies_to_or_from_host) > 0) | replayed_again
 
     is_whole_model = launches.attention_kernels[graphs] >= thresholds.FEWEST_MODEL_KERNELS
     beside_whole_model = np.append(is_whole_model, False) | np.append(False, is_whole_model)
@@ -114,7 +120,7 @@ def _not_a_drafter_by_its_time(launches: LaunchSequence, pieces: _Pieces) -> Arr
     if launches.opens_once.any() or not verifies.any():
         return np.ones(len(verifies), bool)
     model_ns = np.add.reduceat(launches.model_ns, pieces.first)
-    quick_pass_ns = np.quantile(model_ns[verifies], 0.1)
+    quick_pass_ns = np.quantile(model_ns[verifies], thresholds.QUICK_PASS_QUANTILE)
     shallower = pieces.model_kernels < thresholds.WHOLE_PASS * np.median(pieces.model_kernels[verifies])
     least_share = np.where(shallower, thresholds.SHALLOW_DRAFTER, thresholds.SMALL_PASS)
     return verifies | (model_ns >= least_share * quick_pass_ns)

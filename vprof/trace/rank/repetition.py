@@ -1,4 +1,4 @@
-"""Steps as the rarest regular repetition, for a program whose kernels vprof does not know.
+"""Steps as the regular repetition of a rare kernel, for a program whose kernels vprof does not know.
 
 Some kernel runs once a step, at even distances in the launch sequence. In
 
@@ -20,13 +20,13 @@ _MOST_CANDIDATES = 384
 
 
 def repetitions(launches: LaunchSequence) -> Array:
-    """The places of the kernel that divides the launches into steps best; none if no kernel does."""
+    """The places of the kernel whose even repeats cover most of the launches; none if no kernel repeats so."""
     best, best_cover = np.empty(0, np.int64), 0.0
     for kind in _rare_types(launches):
         places = np.flatnonzero(launches.type_of == kind)
         cover = _share_covered_evenly(places, len(launches))
         # A kernel that the capture holds more often gives more steps, which is worth a little cover.
-        to_beat = best_cover * (thresholds.RARER_REPEAT_COVERS if len(places) > len(best) else 1)
+        to_beat = best_cover * (thresholds.COMMONER_REPEAT_COVERS if len(places) > len(best) else 1)
         if cover >= thresholds.REPEATS_COVER and cover > to_beat and _spans_whole_passes(launches, places):
             best, best_cover = places, cover
     return best

@@ -13,7 +13,7 @@ from vprof.catalog.markers import Label
 from vprof.intervals import Array
 from vprof.tables.events import OpKind
 from vprof.trace.rank.timeline import NO_STEP, Timeline
-from vprof.trace.rules import for_each
+from vprof.trace.rules import cases_of, for_each
 
 
 class StepClues(NamedTuple):
@@ -75,16 +75,21 @@ def gather_clues(timeline: Timeline, step_of: Array, labels: Sequence[Label]) ->
     graphed_model = (timeline.in_graph & timeline.is_attention) | ((timeline.kind == OpKind.GRAPH) & is_long)
     eager_layers = how_many(timeline.is_attention & ~timeline.in_graph)
     is_one_graph = (how_many(graphed_model) > 0) & (eager_layers < thresholds.FEWEST_LAYERS)
-    from_kernels = zip(
-        *_sizes_in_grids(timeline, step_of, count),
-        *map(ran, (Sign.PREFILLS, Sign.VERIFIES, Sign.OPENS_ONCE)),
-        is_one_graph.tolist(),
-        strict=True,
+    grid_requests, grid_tokens = _sizes_in_grids(timeline, step_of, count)
+    clues = cases_of(
+        StepClues,
+        marked_phase=[label.phase for label in labels],
+        marked_requests=[label.requests for label in labels],
+        marked_tokens=[label.tokens for label in labels],
+        marked_drafts=[label.speculative for label in labels],
+        grid_requests=grid_requests,
+        grid_tokens=grid_tokens,
+        ran_prefill_kernel=ran(Sign.PREFILLS),
+        ran_draft_check=ran(Sign.VERIFIES),
+        ran_v2_runner=ran(Sign.OPENS_ONCE),
+        is_one_graph=is_one_graph.tolist(),
+        usual_tokens_each=[None] * count,  # which follows from the other clues
     )
-    clues = [
-        StepClues(label.phase, label.requests, label.tokens, label.speculative, *shown)
-        for label, shown in zip(labels, from_kernels, strict=True)
-    ]
     drafting = list(filter(None, for_each(_tokens_each_when_drafting, clues)))
     if not drafting:
         return clues

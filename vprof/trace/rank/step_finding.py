@@ -32,7 +32,7 @@ from vprof.trace.rank.marked_ranges import MarkedRanges, engine_markers, named_r
 from vprof.trace.rank.repetition import repetitions
 from vprof.trace.rank.step_labels import as_marked, label_steps
 from vprof.trace.rank.timeline import NO_STEP, Timeline
-from vprof.trace.rank.warm_up import after_warming_up, last_capture_of_the_start, opens_with_a_profile_run
+from vprof.trace.rank.warm_up import after_warming_up, last_graph_capture_of_the_start, opens_with_a_profile_run
 from vprof.trace.rules import Rule, always, decide
 
 
@@ -102,7 +102,7 @@ class _Search:
 
     @cached_property
     def _last_graph_capture(self) -> int | None:
-        return last_capture_of_the_start(self.timeline)
+        return last_graph_capture_of_the_start(self.timeline)
 
     @property
     def _kernels_and_graphs(self) -> Array:

@@ -1,8 +1,9 @@
 """A step's phase, requests and tokens, as far as one rank's trace shows them.
 
-A marker is believed. Without one, the grids of a few known kernels give the requests and the tokens, and these give
-the phase: decoding takes one token for each request, or a few with draft tokens, and a prompt takes many. Where the
-clues allow two readings the phase is `unknown`, never a guess. For example, vLLM replays a graph of 4 for 3 requests:
+A marker is believed, but for one known mistake. Without one, the grids of a few known kernels give the requests and
+the tokens, and these give the phase: decoding takes one token for each request, or a few with draft tokens, and a
+prompt takes many. Where the clues allow two readings the phase is `unknown`, never a guess. For example, vLLM replays
+a graph of 4 tokens for 3 requests:
 
 >>> from vprof.trace.rules import first_rule
 >>> step = StepClues(grid_requests=3, grid_tokens=4)

@@ -1,7 +1,7 @@
 """A server's start runs forward passes too, on made-up requests. They are no steps.
 
-A start is known by its graph captures, or by a first pass that skips attention. It ends with a few passes that warm
-up, and then the server waits for real requests.
+A start is known by its capturing CUDA graphs, or by a first pass that skips attention. It ends with a few passes
+that warm up, and then the server waits for real requests.
 """
 
 import numpy as np
@@ -13,7 +13,7 @@ from vprof.trace.rank.launch_sequence import LaunchSequence
 from vprof.trace.rank.timeline import Timeline
 
 
-def last_capture_of_the_start(timeline: Timeline) -> int | None:
+def last_graph_capture_of_the_start(timeline: Timeline) -> int | None:
     """A row of the calls. A server captures its graphs before it serves, so before replays outnumber them."""
     captures = np.flatnonzero(timeline.calls_named(CAPTURE_ENDS))
     if len(captures):
