@@ -6,7 +6,7 @@ import re
 from array import array
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Mapping
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import cast
 
 import numpy as np
@@ -78,7 +78,7 @@ def looks_like_log(head: str) -> bool:
 def read_log(source: Source) -> Log:
     with source.open_text() as file:
         cast(io.TextIOWrapper, file).reconfigure(newline="")
-        return _read(_numbered(iter(lambda: file.readline(_LONGEST_LINE), ""), source), source.label)
+        return _read(_numbered(iter(partial(file.readline, _LONGEST_LINE), ""), source), source.label)
 
 
 def parse_log(lines: Iterable[str], label: str) -> Log:

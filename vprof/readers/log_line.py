@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Mapping
 from contextlib import suppress
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 from vprof.catalog.log_lines import WORDINGS
@@ -32,13 +32,27 @@ _COLLECTOR = re.compile(
 _TAG = re.compile(r"\[rank\d+\]: ?|\[[a-z_]{1,30}\] (?=Dynamo|Compil|Directly|Starting|torch\.|saved|Initial|Using)")
 _LONGEST_PREFIX = 600
 
-_PATTERNS = [(kind, re.compile(pattern)) for kind, pattern in WORDINGS]
-_UNNAMED = [re.sub(r"\(\?P<\w+>", "(?:", pattern) for _, pattern in WORDINGS]
-_ANY_WORDING = re.compile("|".join(_UNNAMED))
 # Only wordings that begin with fixed text can be looked for, quickly, behind a prefix of unknown form.
 _OPEN_ENDED = re.compile(r"(?:\(\?:)?(?:[./]|\[[^A-Z]|\\[Sw])")
-_WORDING_INSIDE = re.compile(f" (?={'|'.join(pattern for pattern in _UNNAMED if not _OPEN_ENDED.match(pattern))})")
 NO_VALUES: Mapping[str, str] = {}
+
+
+class _Wordings(NamedTuple):
+    each: list[tuple[LineKind, re.Pattern[str]]]
+    any: re.Pattern[str]
+    behind_a_prefix: re.Pattern[str]
+
+
+@cache
+def _wordings() -> _Wordings:
+    """Compiled on first use, which spares every command that reads no log."""
+    unnamed = [re.sub(r"\(\?P<\w+>", "(?:", pattern) for _, pattern in WORDINGS]
+    fixed_openings = [pattern for pattern in unnamed if not _OPEN_ENDED.match(pattern)]
+    return _Wordings(
+        [(kind, re.compile(pattern)) for kind, pattern in WORDINGS],
+        re.compile("|".join(unnamed)),
+        re.compile(f" (?={'|'.join(fixed_openings)})"),
+    )
 
 
 class Parts(NamedTuple):
@@ -69,7 +83,7 @@ def take_apart(text: str) -> Parts:
         before = text[max(stamp.start() - _LONGEST_PREFIX, 0) : stamp.start()]
         return Parts(service, *_writer(before), stamp[1], stamp[2], _untagged(text[stamp.end() :]))
     if (stamp := _OTHER_STAMP.search(text, 0, _LONGEST_PREFIX)) and (
-        wording := _WORDING_INSIDE.search(text, stamp.end(), stamp.end() + _LONGEST_PREFIX)
+        wording := _wordings().behind_a_prefix.search(text, stamp.end(), stamp.end() + _LONGEST_PREFIX)
     ):
         return Parts(service, *_writer(text[: stamp.start()]), "", stamp[1], text[wording.end() :].strip())
     before, nccl, message = text.partition("NCCL INFO ")
@@ -99,11 +113,11 @@ def _writer(prefixes: str) -> tuple[str, str, int | None]:
 
 
 def is_wording(message: str) -> bool:
-    return _ANY_WORDING.match(message) is not None
+    return _wordings().any.match(message) is not None
 
 
 def recognise(message: str) -> tuple[LineKind, Mapping[str, str]]:
-    for kind, pattern in _PATTERNS:
+    for kind, pattern in _wordings().each:
         if match := pattern.match(message):
             return kind, {name: value for name, value in match.groupdict().items() if value is not None}
     return LineKind.OTHER, NO_VALUES

@@ -32,7 +32,7 @@ from vprof.catalog.graph_sizes import padded
 from vprof.catalog.markers import PLUGIN
 from vprof.deployment import Deployment, Origin
 from vprof.trace.rank.step_labels import Counted
-from vprof.trace.rules import Rule, always, as_columns, cases_of, decide, for_each
+from vprof.trace.rules import Rule, always, as_columns, decide, for_each_row
 
 _COUNTED_WORDS = {
     Counted.BY_GRID: "kernel grids",
@@ -213,8 +213,9 @@ def count_output(steps: pd.DataFrame, deployment: Deployment, plugin_outputs: Ma
     )
     accepted = steps["number"].map(dict(plugin_outputs)).astype(float)
     labels = {name: steps[name] for name in ("phase", "requests", "tokens", "counted_by", "marker")}
-    cases = cases_of(Step, **labels, has_drafts=steps["speculative"], accepted=accepted)
-    outputs = for_each(lambda step: output_of(step, told), cases)
+    outputs = for_each_row(
+        lambda step: output_of(step, told), Step, **labels, has_drafts=steps["speculative"], accepted=accepted
+    )
     columns = as_columns(
         outputs, requests=float, speculative=bool, per_request=float, output=float, counted=float, tokens_source=object
     )

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -38,18 +39,21 @@ def for_each(judge: Callable[[Case], Verdict], cases: Iterable[Case]) -> list[Ve
     return list(map(functools.cache(judge), cases))
 
 
-def cases_of(kind: type[Record], **columns: pd.Series | Sequence[object]) -> list[Record]:
-    """A case for each row of the columns, which are named as its fields are. What is unknown becomes None."""
+def for_each_row(
+    judge: Callable[[Record], Verdict], kind: type[Record], **columns: pd.Series | Sequence[object]
+) -> list[Verdict]:
+    """The same for cases that stand in columns, named as their fields are. What is unknown becomes None."""
     values = {
         name: column.to_numpy(object, na_value=None).tolist() if isinstance(column, pd.Series) else column
         for name, column in columns.items()
     }
-    return list(map(kind._make, zip(*(values[name] for name in kind._fields), strict=True)))
+    rows = zip(*(values[name] for name in kind._fields), strict=True)
+    return for_each(lambda row: judge(kind._make(row)), rows)
 
 
 def as_columns(verdicts: Sequence[object], **dtypes: type) -> dict[str, pd.Series]:
     """The named attributes of the verdicts. In a column of floats, None becomes NaN."""
     return {
-        name: pd.Series(np.array([getattr(verdict, name) for verdict in verdicts], dtype), dtype=dtype)
+        name: pd.Series(np.array(list(map(attrgetter(name), verdicts)), dtype), dtype=dtype)
         for name, dtype in dtypes.items()
     }

@@ -1,6 +1,7 @@
 """The ranks' small tables, joined on one clock: what every analysis of a trace starts from."""
 
 import functools
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -79,10 +80,18 @@ class RunTrace:
 
     def with_run_phase(self, by_group: Sequence[pd.DataFrame]) -> pd.DataFrame:
         """A frame for each rank as one, with `rank`, and with the `phase` that the run gives each `phase_group`."""
-        labels = self.by_rank[["rank", "phase_group"]].assign(phase=self.by_rank["step"].map(self.steps["phase"]))
-        commonest = labels.value_counts().index.to_frame(index=False).drop_duplicates(["rank", "phase_group"])
-        rows = pd.concat(by_group, keys=[process.rank for process in self.ranks], names=["rank", None])
-        return rows.reset_index("rank").merge(commonest, on=["rank", "phase_group"])
+        rows = pd.concat(by_group, ignore_index=True)
+        ranks = [process.rank for process, own in zip(self.ranks, by_group, strict=True) for _ in range(len(own))]
+        phases = [self._phase_of_group[key] for key in zip(ranks, rows["phase_group"].tolist(), strict=True)]
+        return rows.assign(rank=ranks, phase=pd.Series(phases, dtype=object))
+
+    @functools.cached_property
+    def _phase_of_group(self) -> dict[tuple[int | None, int], str]:
+        """By rank and group. Where a group's steps differ, as a data-parallel rank's dummies may, the commonest."""
+        run_phases = self.steps["phase"].loc[self.by_rank["step"]]
+        columns = (self.by_rank["rank"], self.by_rank["phase_group"], run_phases)
+        counts = Counter(zip(*(column.tolist() for column in columns), strict=True))
+        return {(rank, group): phase for (rank, group, phase), _ in reversed(counts.most_common())}
 
     def steady_steps(self, phase: str) -> pd.DataFrame:
         return self.steps[self.steps["steady"] & (self.steps["phase"] == phase)]
@@ -101,7 +110,7 @@ class RunTrace:
 
     @functools.cached_property
     def lateness(self) -> dict[str, Lateness | None]:
-        if self.pipelined:  # stages wait for each other by design
+        if len(self.ranks) < 2 or self.pipelined:  # stages wait for each other by design
             return dict.fromkeys(STEP_PHASES)
         return {name: find_late_rank(self.split_steps[self.split_steps["phase"] == name]) for name in STEP_PHASES}
 

@@ -16,7 +16,7 @@ import pandas as pd
 
 from vprof import thresholds
 from vprof.trace.rank.budget import BETWEEN_STEPS
-from vprof.trace.rules import Rule, always, cases_of, decide, for_each
+from vprof.trace.rules import Rule, always, decide, for_each_row
 
 
 class StepTimes(NamedTuple):
@@ -70,7 +70,8 @@ def find_stalls(steps: pd.DataFrame, timed: pd.Series, by_rank: pd.DataFrame) ->
     paused_most = paused_most.reindex(steps.index)
     alike = steps["ms"].where(timed).groupby(steps["phase"])
     ends_in_a_wait = (paused_most["pause_cause"] == BETWEEN_STEPS) & (steps["phase"].shift(-1) != "decode")
-    cases = cases_of(
+    causes = for_each_row(
+        lambda step: decide(STALL_RULES, step),
         StepTimes,
         phase=steps["phase"],
         far_beyond_its_like=far_beyond(alike.transform("median")),
@@ -80,4 +81,4 @@ def find_stalls(steps: pd.DataFrame, timed: pd.Series, by_rank: pd.DataFrame) ->
         ends_in_a_wait=ends_in_a_wait,
         such_waits_are_rare=ends_in_a_wait.groupby(steps["phase"]).transform("mean") < thresholds.RARE_PAUSE,
     )
-    return pd.Series(for_each(lambda step: decide(STALL_RULES, step), cases), steps.index, object)
+    return pd.Series(causes, steps.index, object)

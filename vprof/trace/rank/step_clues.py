@@ -13,7 +13,7 @@ from vprof.catalog.markers import Label
 from vprof.intervals import Array
 from vprof.tables.events import OpKind
 from vprof.trace.rank.timeline import NO_STEP, Timeline
-from vprof.trace.rules import cases_of, for_each
+from vprof.trace.rules import for_each, for_each_row
 
 
 class StepClues(NamedTuple):
@@ -76,7 +76,8 @@ def gather_clues(timeline: Timeline, step_of: Array, labels: Sequence[Label]) ->
     eager_layers = how_many(timeline.is_attention & ~timeline.in_graph)
     is_one_graph = (how_many(graphed_model) > 0) & (eager_layers < thresholds.FEWEST_LAYERS)
     grid_requests, grid_tokens = _sizes_in_grids(timeline, step_of, count)
-    clues = cases_of(
+    clues = for_each_row(
+        lambda step: step,
         StepClues,
         marked_phase=[label.phase for label in labels],
         marked_requests=[label.requests for label in labels],

@@ -47,6 +47,8 @@ class Counted(Enum):
     BY_BATCH_FLAG = auto()
     BY_LOG = auto()
 
+    __hash__ = object.__hash__  # Enum's own is written in Python, and every step is looked up
+
 
 class StepLabel(NamedTuple):
     phase: str
