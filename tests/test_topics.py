@@ -123,11 +123,15 @@ def test_a_new_topic_is_in_exports_which_open_without_it(with_toy, sparks, tmp_p
 
 
 @pytest.mark.parametrize(
-    ("arguments", "unneeded"), [(["--help"], "pandas"), (["summarize", "simulated-tp1.sqlite"], "matplotlib")]
+    ("arguments", "unneeded"),
+    [(["--help"], "pandas"), (["summarize", "sample_traces/simulated-tp1.sqlite"], "matplotlib")],
 )
 def test_a_command_loads_no_library_that_it_does_not_need(samples, arguments, unneeded):
     done = subprocess.run(
-        [sys.executable, "-X", "importtime", "-m", "vprof", *arguments], cwd=samples, capture_output=True, text=True
+        [sys.executable, "-X", "importtime", "-m", "vprof", *arguments],
+        cwd=samples.parent,
+        capture_output=True,
+        text=True,
     )
     loaded = {line.rpartition("| ")[2].strip() for line in done.stderr.splitlines()}
     assert (done.returncode, "typer" in loaded, unneeded in loaded) == (0, True, False)
