@@ -33,7 +33,16 @@ from vprof.tables.startup_trace import Busy, StartupTrace, WorkerCall
 PARQUET_MAGIC = b"PAR1"
 _EVENT_TABLES = {"kernels": "ops", "graphs": "ops", "memcpys": "ops", "api_calls": "calls", "nvtx": "ranges"}
 _TEXTS = ("name", "payload")
-_DAMAGE = (LookupError, ValueError, TypeError, ArithmeticError, RecursionError, OSError, pa.ArrowException)
+_DAMAGE = (
+    LookupError,
+    ValueError,
+    TypeError,
+    ArithmeticError,
+    RecursionError,
+    OSError,
+    pa.ArrowException,
+    msgspec.ValidationError,
+)
 
 Row = dict[str, Any]
 
