@@ -32,27 +32,26 @@ _COLLECTOR = re.compile(
 _TAG = re.compile(r"\[rank\d+\]: ?|\[[a-z_]{1,30}\] (?=Dynamo|Compil|Directly|Starting|torch\.|saved|Initial|Using)")
 _LONGEST_PREFIX = 600
 
+_UNNAMED = [re.sub(r"\(\?P<\w+>", "(?:", pattern) for _, pattern in WORDINGS]
 # Only wordings that begin with fixed text can be looked for, quickly, behind a prefix of unknown form.
 _OPEN_ENDED = re.compile(r"(?:\(\?:)?(?:[./]|\[[^A-Z]|\\[Sw])")
 NO_VALUES: Mapping[str, str] = {}
 
 
-class _Wordings(NamedTuple):
-    each: list[tuple[LineKind, re.Pattern[str]]]
-    any: re.Pattern[str]
-    behind_a_prefix: re.Pattern[str]
+# These three are slow to compile, and most commands need none or one of them.
+@cache
+def _each_wording() -> list[tuple[LineKind, re.Pattern[str]]]:
+    return [(kind, re.compile(pattern)) for kind, pattern in WORDINGS]
 
 
 @cache
-def _wordings() -> _Wordings:
-    """Compiled on first use, which spares every command that reads no log."""
-    unnamed = [re.sub(r"\(\?P<\w+>", "(?:", pattern) for _, pattern in WORDINGS]
-    fixed_openings = [pattern for pattern in unnamed if not _OPEN_ENDED.match(pattern)]
-    return _Wordings(
-        [(kind, re.compile(pattern)) for kind, pattern in WORDINGS],
-        re.compile("|".join(unnamed)),
-        re.compile(f" (?={'|'.join(fixed_openings)})"),
-    )
+def _any_wording() -> re.Pattern[str]:
+    return re.compile("|".join(_UNNAMED))
+
+
+@cache
+def _wording_inside() -> re.Pattern[str]:
+    return re.compile(f" (?={'|'.join(pattern for pattern in _UNNAMED if not _OPEN_ENDED.match(pattern))})")
 
 
 class Parts(NamedTuple):
@@ -83,7 +82,7 @@ def take_apart(text: str) -> Parts:
         before = text[max(stamp.start() - _LONGEST_PREFIX, 0) : stamp.start()]
         return Parts(service, *_writer(before), stamp[1], stamp[2], _untagged(text[stamp.end() :]))
     if (stamp := _OTHER_STAMP.search(text, 0, _LONGEST_PREFIX)) and (
-        wording := _wordings().behind_a_prefix.search(text, stamp.end(), stamp.end() + _LONGEST_PREFIX)
+        wording := _wording_inside().search(text, stamp.end(), stamp.end() + _LONGEST_PREFIX)
     ):
         return Parts(service, *_writer(text[: stamp.start()]), "", stamp[1], text[wording.end() :].strip())
     before, nccl, message = text.partition("NCCL INFO ")
@@ -113,11 +112,11 @@ def _writer(prefixes: str) -> tuple[str, str, int | None]:
 
 
 def is_wording(message: str) -> bool:
-    return _wordings().any.match(message) is not None
+    return _any_wording().match(message) is not None
 
 
 def recognise(message: str) -> tuple[LineKind, Mapping[str, str]]:
-    for kind, pattern in _wordings().each:
+    for kind, pattern in _each_wording():
         if match := pattern.match(message):
             return kind, {name: value for name, value in match.groupdict().items() if value is not None}
     return LineKind.OTHER, NO_VALUES
