@@ -20,9 +20,8 @@ class Finding:
     fix: str  # what to type, or what to collect next
     gain_percent: float | None = None  # the most that tokens/s could rise
     saves_s: float | None = None  # the most that the start could shorten
-    passing: bool = field(
-        default=False, repr=False, metadata=NOT_IN_JSON
-    )  # it slows some requests, but not the steady rate
+    # Whether it slows some requests, but not the steady rate.
+    passing: bool = field(default=False, repr=False, metadata=NOT_IN_JSON)
 
 
 def gain_percent(time: float, saved: float) -> float | None:

@@ -30,6 +30,7 @@ FEWEST_LAYERS = 2  # a step with this many attention kernels outside its graphs 
 SHORTEST_PASS_NS = 200_000  # of a graph whose kernels were not traced
 
 # Stalls and rates
+LONG_PRELUDE_S = 1  # before the first step: from this long, the summary says that it is in no rate
 STALL_TIMES_USUAL = 5.0
 STALL_EXCESS_MS = 100.0
 FEWEST_ALIKE_STEPS = 3  # to tell what is usual

@@ -10,7 +10,9 @@ from vprof.log.serving import Serving
 from vprof.log.settings import read_settings
 from vprof.run.options import Options
 from vprof.run.trace_files import TraceFiles
+from vprof.tables.capture import recorded_command
 from vprof.tables.model import BadSize, Model
+from vprof.trace.rank.tables import marked_context
 
 Claims = dict[str, Any]  # by field of Deployment; None where the input does not show it
 
@@ -18,7 +20,7 @@ _FIELDS = [item.name for item in fields(Deployment) if item.name != "sources"]
 
 
 def settle_deployment(options: Options, traces: TraceFiles, log: RunLog, model: Model | None) -> Deployment:
-    command = next((capture.command for capture in traces.captures if capture.command), "")
+    command = recorded_command(traces.captures)
     most_trusted_first = [
         (Origin.FLAG, _from_flags(options)),
         (Origin.PLUGIN, _from_plugin(traces)),
@@ -71,7 +73,7 @@ def _from_events(traces: TraceFiles) -> Claims:
     return {
         "engine": _engine(traces),
         "gpu": next((rank.gpu for rank, _ in traces.ranks if rank.gpu), None),
-        "context": next((table.context for table in tables if table.context), None),
+        "context": marked_context(tables),
         # A trace can show these, but not rule them out: it may hide its kernels, or hold no decoding.
         "is_moe": True if any(len(table.moe) for table in tables) else None,
         "speculative": True if drafts else None,

@@ -1,5 +1,6 @@
 """What is known of a capture before its events are analysed."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 
@@ -32,3 +33,8 @@ class Capture:
     simulated: bool = False
     warnings: tuple[str, ...] = ()  # the profiler's own, where they tell of lost events
     processes: tuple[Process, ...] = ()
+
+
+def recorded_command(captures: Iterable[Capture]) -> str:
+    """The first command line that a profiler recorded, if any."""
+    return next((capture.command for capture in captures if capture.command), "")

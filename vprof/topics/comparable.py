@@ -13,9 +13,9 @@ from vprof.phrases import listed, step_noun
 from vprof.result import known
 from vprof.run.loaded import LoadedRun
 from vprof.tables.bench import Bench
-from vprof.topics.kernels.analysis import kernels_of
-from vprof.topics.kernels.shares import KernelShares
+from vprof.topics.kernels.analysis import shares_of
 from vprof.trace.comm.lateness import Lateness
+from vprof.trace.rank.tables import marked_context
 from vprof.trace.step_tables import kernels_by_phase
 
 
@@ -60,7 +60,7 @@ def comparable(run: LoadedRun) -> Comparable:
         ranks=max(len(trace.ranks), trace.expected_ranks or 0) if trace.ranks else 0,
         gpu=run.deployment.gpu,
         model=model.rstrip("/").rpartition("/")[2] if model else None,
-        context=trace.context or likely_context(trace.steps),
+        context=marked_context(trace.tables) or likely_context(trace.steps),
         lateness=trace.lateness,
         stacks=run.has_trace and run.health.stacks,
         simulated=trace.simulated,
@@ -71,9 +71,9 @@ def comparable(run: LoadedRun) -> Comparable:
 
 
 def _kernel_times(run: LoadedRun) -> pd.DataFrame:
-    columns, kernels, tables = ["phase", "name", "role", "own_ms"], kernels_of(run), run.trace.tables
-    if isinstance(kernels, KernelShares):
-        return kernels.kernels.assign(phase="", own_ms=kernels.kernels["total_ms"] / len(kernels.tables))[columns]
+    columns, tables = ["phase", "name", "role", "own_ms"], run.trace.tables
+    if shares := shares_of(run):
+        return shares.kernels.assign(phase="", own_ms=shares.kernels["total_ms"] / len(shares.tables))[columns]
     if not tables:
         return pd.DataFrame(columns=columns)
     whole_capture = pd.concat(table.totals for table in tables).assign(phase="")

@@ -4,6 +4,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from vprof import thresholds
+from vprof.tables.capture import recorded_command
 from vprof.tables.events import OpKind
 from vprof.trace.rank.launches import Launches
 from vprof.trace.run_trace import RunTrace
@@ -39,7 +40,7 @@ def check_health(trace: RunTrace) -> Health:
         kernels=kernels,
         untraced_graphs=count(OpKind.GRAPH),
         launches=launches,
-        command=next((capture.command for capture in trace.captures if capture.command), ""),
+        command=recorded_command(trace.captures),
         warnings=tuple(warning for capture in trace.captures for warning in capture.warnings),
         stacks=any(trace.captures[process.capture].stacks for process in trace.ranks),
         profiler=trace.captures[0].profiler,

@@ -163,11 +163,6 @@ class RunTrace:
         return len(self.pairing.lockstep_groups) == 1 and all(peers.any() for peers in self.matching.peers)
 
     @property
-    def context(self) -> int | None:
-        """Tokens in a mean decoding request, where the markers say."""
-        return next((table.context for table in self.tables if table.context), None)
-
-    @property
     def simulated(self) -> bool:
         return any(capture.simulated for capture in self.captures)
 

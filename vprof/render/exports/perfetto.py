@@ -32,12 +32,12 @@ def write_perfetto(run: LoadedRun, path: Path) -> None:
         raise VprofError(f"{run.label}: --format perfetto needs a trace that holds events.")
     zero_s = _seconds_before_zero(run)
     about = json.dumps({"simulated": run.trace.simulated, "first_gpu_operation_s": zero_s})
-    collectives = collective_frames(run.trace, run.token_bytes)
+    collectives, steps = collective_frames(run.trace, run.token_bytes), step_frame(run.trace)
     with gzip.open(path, "wb", compresslevel=3) if path.suffix == ".gz" else path.open("wb") as file:
         file.write(f'{PERFETTO_OPENING}{about[1:]},"displayTimeUnit":"ns","traceEvents":[\n'.encode())
         separator = b""
         for index in range(len(processes)):
-            tracks = _tracks(run, index, next(collectives, None))
+            tracks = _tracks(run, index, steps, next(collectives, None))
             for events in _events(index + 1, _title(run, index), tracks, zero_s * 10**9):
                 file.write(separator + b",\n".join(map(msgspec.json.encode, events)))
                 separator = b",\n"
@@ -62,12 +62,12 @@ def _title(run: LoadedRun, index: int) -> str:
     return f"{who} ({', '.join(filter(None, where))})"
 
 
-def _tracks(run: LoadedRun, index: int, collectives: pd.DataFrame | None) -> Iterator[Track]:
+def _tracks(run: LoadedRun, index: int, run_steps: pd.DataFrame, collectives: pd.DataFrame | None) -> Iterator[Track]:
     """`collectives` is None for a process that is no rank."""
     if collectives is not None:
         own = run.trace.by_rank[run.trace.by_rank["rank"] == run.trace.processes[index].rank]
         steps = own[["start_ns", "end_ns", "step"]].merge(
-            step_frame(run.trace)[["step", "phase", "requests", "tokens", "stall"]], on="step"
+            run_steps[["step", "phase", "requests", "tokens", "stall"]], on="step"
         )
         yield "steps", "step", steps.assign(name=steps["phase"].map(step_noun))
         # A collective first waits for the last rank to arrive, and then all transfer together.

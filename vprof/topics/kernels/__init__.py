@@ -3,7 +3,7 @@
 from vprof.render.section import Section
 from vprof.run.loaded import LoadedRun
 from vprof.topics.capture.findings import GPU_WORK_RULES
-from vprof.topics.kernels.analysis import Kernels, kernels_of
+from vprof.topics.kernels.analysis import Kernels, holds_kernels, kernels_of
 from vprof.topics.kernels.findings import RULES
 from vprof.topics.kernels.shares import KernelShares
 from vprof.topics.kernels.shares_view import longest_kernels
@@ -12,7 +12,7 @@ from vprof.topics.topic import Answer, Topic
 
 
 def _lacks(run: LoadedRun) -> str | None:
-    if run.has_trace or run.documents.kernel_tables:
+    if holds_kernels(run):
         return None
     return "holds no kernels. Give an nsys report, a PyTorch trace or a kernel table."
 

@@ -18,12 +18,21 @@ class Kernels(Result):
     kernels: pd.DataFrame  # name, short_name, role, calls, raw_ms, own_ms, mean_us, share (of all own time)
 
 
+def holds_kernels(run: LoadedRun) -> bool:
+    return run.has_trace or bool(run.documents.kernel_tables)
+
+
 @once_per_run
 def kernels_of(run: LoadedRun) -> Kernels | KernelShares:
-    """From the trace, else from the profilers' tables of kernels."""
-    if not run.has_trace and run.documents.kernel_tables:
-        return analyse_kernel_tables(run.documents.kernel_tables)
-    return _from_trace(run.trace)
+    return shares_of(run) or _from_trace(run.trace)
+
+
+@once_per_run
+def shares_of(run: LoadedRun) -> KernelShares | None:
+    """From the profilers' tables of kernels, which count only where there is no trace."""
+    if run.has_trace or not run.documents.kernel_tables:
+        return None
+    return analyse_kernel_tables(run.documents.kernel_tables)
 
 
 def _from_trace(trace: RunTrace) -> Kernels:

@@ -6,7 +6,7 @@ import pandas as pd
 
 from vprof.result import Result
 from vprof.run.loaded import LoadedRun, once_per_run
-from vprof.topics.kernels.analysis import kernels_of
+from vprof.topics.kernels.analysis import shares_of
 from vprof.topics.kernels.shares import KernelShares
 from vprof.trace.phases import Phase
 from vprof.trace.step_tables import step_frame
@@ -32,11 +32,11 @@ def steps_of(run: LoadedRun) -> Steps:
 
 def budgets_of(run: LoadedRun) -> RankBudgets | KernelShares | None:
     """The best account of the GPU's time that the inputs give."""
-    trace, phase, kernels = run.trace, run.trace.main_phase, kernels_of(run)
+    trace, phase = run.trace, run.trace.main_phase
     if phase and phase.budget_ms:
         return RankBudgets(phase.name, trace.budget_by_rank(phase.name))
-    if isinstance(kernels, KernelShares):
-        return kernels
+    if shares := shares_of(run):
+        return shares
     own_ns = [table.totals.groupby("role")["own_ns"].sum() for table in trace.tables]
     return (
         RankBudgets(None, pd.DataFrame(own_ns, [rank.rank for rank in trace.ranks]) / 1e6) if trace.roles_ms else None

@@ -16,7 +16,7 @@ from vprof.tables.bench import Bench, LinkTest
 from vprof.topics.ceiling.analysis import ADD_THE_MODEL, ceiling_or_need, known_ceiling
 from vprof.topics.ceiling.result import Ceiling
 from vprof.topics.comm.analysis import Comm, comm_of
-from vprof.topics.kernels.analysis import Kernels, kernels_of
+from vprof.topics.kernels.analysis import Kernels, holds_kernels, kernels_of
 from vprof.topics.kernels.shares import KernelShares
 from vprof.topics.moe.analysis import Moe, moe_of
 from vprof.topics.startup.analysis import holds_a_start, startup_of
@@ -25,8 +25,6 @@ from vprof.topics.steps.analysis import steps_of
 from vprof.topics.together import findings_of
 from vprof.trace.phases import Phase
 from vprof.trace.run_trace import RunTrace
-
-_LONG_PRELUDE_S = 1
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,7 +79,7 @@ def summary_of(run: LoadedRun) -> Summary:
         benchmarks=run.documents.benches,
         notes=[*_trace_notes(trace, bool(run.options.window)), *_ceiling_notes(run)],
         findings=findings_of(run),
-        kernels=kernels if run.has_trace or run.documents.kernel_tables else None,
+        kernels=kernels if holds_kernels(run) else None,
         startup=startup if holds_a_start(run) else None,
         links=run.documents.links,
     )
@@ -100,7 +98,7 @@ def _ceiling_notes(run: LoadedRun) -> list[str]:
 
 def _trace_notes(trace: RunTrace, windowed: bool) -> list[str]:
     notes = []
-    if not windowed and (first_s := trace.steps["start_ns"].min() / 1e9) >= _LONG_PRELUDE_S:
+    if not windowed and (first_s := trace.steps["start_ns"].min() / 1e9) >= thresholds.LONG_PRELUDE_S:
         notes.append(
             f"The first {first_s:,.1f} s, such as a server's start, hold no steps and are in no rate. To leave them out"
             f" of vprof kernels and vprof comm too, pass --window {math.floor(100 * first_s - 1) / 100}:"

@@ -13,7 +13,8 @@ from vprof.topics.kernels.view import kernel_table
 from vprof.topics.moe.load_view import experts_brief
 from vprof.topics.serving.view import serving_brief
 from vprof.topics.startup.view import startup_brief
-from vprof.topics.steps.words import batch_table, budget_bars, rate_words, steps_words, verdict_words
+from vprof.topics.steps.view import phase_view
+from vprof.topics.steps.words import rate_words, steps_words
 from vprof.topics.summary.analysis import Summary
 from vprof.trace.phases import main_phase
 
@@ -72,7 +73,7 @@ def _trace(summary: Summary) -> list[Block]:
     phase = main_phase(summary.phases)
     if phase is None:
         return _whole_capture(summary)
-    blocks: list[Block] = [Text(verdict_words(phase), "strong"), *budget_bars(phase), *batch_table(phase)]
+    blocks = phase_view(phase)
     for other in summary.phases.values():
         if other and other is not phase:
             unknown = " of unknown phase" if other.name == "unknown" else ""

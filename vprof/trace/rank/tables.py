@@ -1,6 +1,7 @@
 """The small tables that stand for a rank when ranks meet."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -42,6 +43,11 @@ class RankTables:
     context: int | None  # tokens in a mean decoding request, where the markers say
     span_ns: int  # from its first operation to its last
     outputs: dict[int, int]  # the plug-in's count of output tokens, by step number
+
+
+def marked_context(tables: Iterable[RankTables]) -> int | None:
+    """Tokens in a mean decoding request, on the first rank whose markers say."""
+    return next((table.context for table in tables if table.context), None)
 
 
 def analyse_rank(events: Events, plan: RankPlan) -> RankTables:
