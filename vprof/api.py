@@ -3,7 +3,7 @@
 import itertools
 import os
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Executor
 from contextlib import nullcontext
 from functools import cached_property
@@ -24,6 +24,8 @@ from vprof.topics.diff.analysis import Diff, analyse_diff
 from vprof.topics.diff.gate import limit_from
 from vprof.topics.moe.analysis import Moe
 from vprof.topics.ops.result import Ops
+from vprof.topics.plan.analysis import plan_for
+from vprof.topics.plan.result import Plan
 from vprof.topics.scaling.analysis import Scaling, analyse_scaling
 from vprof.topics.startup.result import Startup
 from vprof.topics.steps.analysis import steps_of
@@ -107,11 +109,15 @@ class Run:
     def findings(self) -> pd.DataFrame:
         """What is wrong and what to do, in the order to do it."""
         frame = pd.DataFrame(plain(findings_of(self._run)), columns=json_keys(Finding))
-        return frame.astype({"gain_percent": float, "saves_s": float})
+        return frame.astype({"gain_percent": float, "saves_s": float, "expected_gain_percent": float})
 
     def summary(self) -> Summary:
         """The whole answer."""
         return summary_of(self._run)
+
+    def plan(self, *changes: Mapping[str, object]) -> Plan:
+        """What each change, such as `{"tp": 2, "nodes": 2}`, would give. With none, the changes that make sense."""
+        return plan_for(self._run, changes)
 
     def sql(self, query: str, parameters: Iterable[object] = ()) -> pd.DataFrame:
         """A SQLite query over tables named as the frames are, and `steps` and `budget`; `?` takes a parameter."""
@@ -140,7 +146,7 @@ def _topic_method(listed: Listed, answer: Answer[Any]) -> Callable[[Run], Result
 
 
 for _listed in TOPICS:
-    # `steps` and `kernels` are frames on a Run.
+    # `steps` and `kernels` are frames on a Run, and `plan` takes arguments.
     if (_answer := _listed.topic.answer) and not hasattr(Run, _listed.name):
         setattr(Run, _listed.name, _topic_method(_listed, _answer))
 

@@ -20,6 +20,7 @@ class Finding:
     fix: str  # what to type, or what to collect next
     gain_percent: float | None = None  # the most that tokens/s could rise
     saves_s: float | None = None  # the most that the start could shorten
+    expected_gain_percent: float | None = None  # what the remedy is predicted to give
     # Whether it slows some requests, but not the steady rate.
     passing: bool = field(default=False, repr=False, metadata=NOT_IN_JSON)
 
@@ -38,6 +39,7 @@ def ranked(findings: Iterable[Finding], about_the_rate: bool = False) -> list[Fi
 
     def place(finding: Finding) -> tuple[int, float, bool]:
         aside = about_the_rate and finding.passing
-        return order.index("note" if aside else finding.kind), -(finding.gain_percent or finding.saves_s or 0), aside
+        size = finding.gain_percent or finding.expected_gain_percent or finding.saves_s or 0
+        return order.index("note" if aside else finding.kind), -size, aside
 
     return sorted(findings, key=place)

@@ -4,7 +4,7 @@ Each draws on `ax`, or on a new figure, and returns the Axes. VprofError says wh
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import TypeVar
 
 from matplotlib.axes import Axes
@@ -25,6 +25,8 @@ from vprof.topics.moe.analysis import moe_of
 from vprof.topics.moe.charts import experts_chart
 from vprof.topics.ops.analysis import ops_of
 from vprof.topics.ops.charts import roofline_chart
+from vprof.topics.plan.analysis import plan_for
+from vprof.topics.plan.charts import plan_chart
 from vprof.topics.scaling.analysis import Scaling
 from vprof.topics.scaling.charts import shortfall_chart, speedup_chart
 from vprof.topics.serving.charts import serving_chart
@@ -41,6 +43,7 @@ __all__ = [
     "diff",
     "experts",
     "latency",
+    "plan",
     "roofline",
     "scaling",
     "serving",
@@ -88,6 +91,11 @@ def experts(run: Run, ax: Axes | None = None) -> Axes:
 def ceiling(run: Run, ax: Axes | None = None) -> Axes:
     """The steps down from the ceiling to the measured rate."""
     return _of_run(lambda loaded: ceiling_chart(ceiling_of(loaded)), run, ax)
+
+
+def plan(run: Run, ax: Axes | None = None, changes: Sequence[Mapping[str, object]] = ()) -> Axes:
+    """The rate per request after each change, with its range. `changes` are as `run.plan()` takes them."""
+    return _of_run(lambda loaded: plan_chart(plan_for(loaded, changes)), run, ax)
 
 
 def roofline(run: Run, ax: Axes | None = None) -> Axes:

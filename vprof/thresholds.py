@@ -180,6 +180,18 @@ WORTH_NAMING_FOR_4_BITS = 0.05  # of a step's bytes
 WORTH_QUANTISING = 1.1  # times the ceiling
 # With more requests than this, arithmetic may limit a GEMM before memory does.
 LARGE_BATCH = 64
+
+# Plans
+WELL_BELOW_EXPECTED = 1.3  # times a healthy deployment's likely step; it must be outside the range too
+WORTH_A_CHANGE_PERCENT = 10  # more tokens/s, for a finding to advise it
+GOOD_ACCEPTANCE = 2.0  # tokens a step from two draft tokens: published runs reach 2.0 to 2.4
+MOST_CALIBRATION_LOADS = 8
+PROMPT_TOKENS_IN_A_STEP = 2048  # the fewest that vLLM's defaults allow
+# Of a benchmark's steps. With more, the median gap between tokens is longer than a decode step.
+STEPS_WITH_PROMPTS = 0.3
+FEW_STEPS_WITH_PROMPTS = 0.03  # the same for the time per token, to which each of them adds
+SEVERAL_TOKENS_A_CHUNK = 1.3  # the median gap between chunks, over the time per token
+REPEATS_DIFFER = 1.15  # the slower over the faster, in two benchmarks of one server and load
 # The log's size also counts buffers and vision and draft layers, so it may be well over the config's, but not under.
 LOGGED_SIZE_RANGE = (0.8, 1.7)
 SIZE_AS_CONFIGURED = 0.1  # stored weights further than this from the config's size are of some other type

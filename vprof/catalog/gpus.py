@@ -19,9 +19,13 @@ class Gpu:
     must_say: str = ""  # the word that tells this variant from the card that the plain name means
 
     @property
+    def memory_sizes_gb(self) -> list[int]:
+        """Of the models sold under this name, the smallest first. Makers write GB for GiB."""
+        return sorted(map(int, re.findall(r"(\d+)GB", f"{self.name} {self.also}")))
+
+    @property
     def most_memory_gib(self) -> int:
-        """That of the largest model sold under this name. Makers write GB for GiB."""
-        return max(map(int, re.findall(r"(\d+)GB", f"{self.name} {self.also}")))
+        return self.memory_sizes_gb[-1]
 
 
 GPUS = (

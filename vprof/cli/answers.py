@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Annotated
 
 from typer import Option
@@ -20,16 +21,32 @@ def summarize(shared: Shared, inputs: Inputs, json: Json = False) -> None:
 
 
 def topic_command(listed: Listed) -> Callable[..., None]:
-    def command(shared: Shared, inputs: Inputs, json: Json = False, csv: Csv = False, flag: bool = False) -> None:
+    def command(
+        shared: Shared,
+        inputs: Inputs,
+        json: Json = False,
+        csv: Csv = False,
+        flag: bool = False,
+        values: list[str] | None = None,
+    ) -> None:
         from vprof.cli.printing import print_topic
 
         if json and csv:
             raise VprofError("Choose --json or --csv, not both.")
-        print_topic(shared.load(*inputs), listed.topic, json, csv, flag)
+        topic = listed.topic
+        if flag or values:
+            assert topic.other_answer, "a topic that is listed with an option needs another answer"
+            topic = replace(topic, answer=topic.other_answer(values or []))
+        print_topic(shared.load(*inputs), topic, json, csv)
 
-    *usual, flag = inspect.signature(command).parameters.values()
-    if listed.flag:
-        usual.append(flag.replace(annotation=Annotated[bool, Option(listed.flag[0], help=listed.flag[1])]))
+    *usual, flag, values = inspect.signature(command).parameters.values()
+    if own := listed.option:
+        option = Option(own.name, help=own.help, metavar=own.metavar)
+        usual.append(
+            values.replace(annotation=Annotated[list[str] | None, option])
+            if own.metavar
+            else flag.replace(annotation=Annotated[bool, option])
+        )
     command.__signature__ = inspect.Signature(usual)  # type: ignore[attr-defined]
     command.__name__, command.__doc__ = listed.name, listed.help
     return with_shared_options(command)

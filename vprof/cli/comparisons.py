@@ -25,6 +25,9 @@ def scaling(
     shared: Shared,
     runs: Annotated[list[str], Argument(metavar="RUN RUN...", help="A file or a folder for each TP size.")],
     tp_sizes: Annotated[str | None, Option(metavar="1,2,4", help="Each run's TP size, in their order.")] = None,
+    model: Annotated[
+        str | None, Option(metavar="PATH", help="The model's folder or config.json, as an input of every run.")
+    ] = None,
     html: Html = None,
     json: Json = False,
 ) -> None:
@@ -37,7 +40,7 @@ def scaling(
         sizes = None if tp_sizes is None else [int(size) for size in tp_sizes.split(",")]
     except ValueError:
         raise VprofError(f"--tp-sizes takes whole numbers, as in 1,2,4, not {tp_sizes}.") from None
-    loaded = [shared.load(run) for run in runs]
+    loaded = [shared.load(run, *([model] if model else [])) for run in runs]
     result = analyse_scaling(loaded, sizes)
     if html:
         write_page(html, "scaling", loaded, lambda: [scaling_section(result)])

@@ -28,10 +28,10 @@ def print_summary(run: LoadedRun, as_json: bool = False) -> None:
     print_result(summary_of(run), summary_view, as_json)
 
 
-def print_topic(run: LoadedRun, topic: Topic, as_json: bool, as_csv: bool, with_its_flag: bool) -> None:
+def print_topic(run: LoadedRun, topic: Topic, as_json: bool, as_csv: bool) -> None:
     if lack := topic.lacks(run):
         raise VprofError(f"{run.label}: {lack}")
-    answer = topic.other_answer if with_its_flag else topic.answer
+    answer = topic.answer
     assert answer, "a topic that is listed with help needs an answer"
     result, findings = answer.analyse(run), findings_of(run, topic)
     if as_json:

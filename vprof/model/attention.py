@@ -93,7 +93,7 @@ def _grouped(config: Config, sliding: bool) -> Mixer:
     sparse = config.within("sparse_attention_config")
     limit = (sparse.size("sparse_topk_blocks") or 0) * (sparse.size("sparse_block_size") or 0) or None
     limit = config.need(*_WINDOW) if sliding else limit
-    return weights, [Cache(kv_heads * (key + value), heads * (key + value), kv_heads, limit)]
+    return weights, [Cache(kv_heads * (key + value), heads * (key + value), kv_heads, limit, slides=sliding)]
 
 
 def _latent(config: Config) -> Mixer:
@@ -135,7 +135,7 @@ def _compressed(config: Config) -> Mixer:
         _output("wo_b", hidden, groups * output_rank),
     ]
     products = 2 * heads * width
-    caches = [Cache(width, products, limit=config.need(*_WINDOW))]
+    caches = [Cache(width, products, limit=config.need(*_WINDOW), slides=True)]
 
     def compressor(matrix: str, outputs: int) -> Weight:
         return replace(_matrix(matrix, outputs, hidden, most_ways=1), quantisable=False)

@@ -50,6 +50,7 @@ class Cache:
     products: int  # multiplications of one token with one entry, over all heads
     most_ways: int = 1
     limit: int | None = None
+    slides: bool = False  # entries beyond the limit are dropped; sparse attention keeps them, and chooses among them
     stride: int = 1
     dtype: Dtype | None = None  # where the KV cache's data type does not apply
     recurrent: bool = False  # one state, whatever the context

@@ -57,7 +57,11 @@ def stored_dtypes(config: Config, weights: Sequence[Weight], chosen: Dtype | Non
     try:
         rules, left_out = _rules(settings), modules.matching(_left_out(settings))
         for dtype, targets in rules:
-            dtypes[(in_layers if targets is None else modules.matching(targets)) & ~left_out] = chosen or dtype
+            quantised = (in_layers if targets is None else modules.matching(targets)) & ~left_out
+            if chosen and chosen != dtype:
+                # Few checkpoints quantise the output head, so one of another type is taken not to.
+                quantised &= np.array([weight.part != Part.HEAD for weight in weights])
+            dtypes[quantised] = chosen or dtype
     except VprofError:
         if not chosen:
             raise

@@ -39,6 +39,13 @@ class Shard:
         is_tied = self.layout.tied
         return sum(size / self.ways(weight) for weight, size in weights if not (is_tied and weight.part == Part.HEAD))
 
+    @property
+    def active_bytes(self) -> float:
+        """Of the weights that one token uses."""
+        shares = {Part.EMBEDDING: 0, Part.EXPERTS: self.layout.experts_per_token / self.layout.experts}
+        weights = zip(self.layout.weights, self.storage.sizes, strict=True)
+        return sum(shares.get(weight.part, 1) * size / self.ways(weight) for weight, size in weights)
+
     def expert_tokens(self, tokens: float) -> int:
         """Those that a layer's experts serve, when each replica's step has so many."""
         return round(tokens * self.expert_ways / self.tp)

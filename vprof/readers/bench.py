@@ -50,6 +50,7 @@ def read_bench(source: Source) -> Bench:
             total_tokens_per_s=figure("total_token_throughput"),
             input_tokens=inputs and inputs / completed,
             output_tokens=outputs and outputs / completed,
+            median_itl_ms=figure("median_itl_ms"),
         )
     if "tokens_per_second" in result:
         return Bench(source.label, "throughput", total_tokens_per_s=needed("tokens_per_second"))

@@ -74,6 +74,9 @@ class Advice:
 
 
 def gain_words(finding: Finding) -> str:
+    if finding.expected_gain_percent is not None:
+        bound = "" if finding.gain_percent is None else f", and at most +{finding.gain_percent:.0f}%"
+        return f"Expect about +{finding.expected_gain_percent:.0f}% tokens/s{bound}."
     if finding.gain_percent is not None:
         return f"Up to +{finding.gain_percent:.0f}% tokens/s."
     if finding.saves_s is not None:

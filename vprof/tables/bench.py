@@ -20,6 +20,7 @@ class Bench:
     latency_s: float | None = None  # of one whole batch
     input_tokens: float | None = None  # mean of a request
     output_tokens: float | None = None  # mean of a request
+    median_itl_ms: float | None = None  # the gap between streamed chunks, which is a step
 
 
 LINK_SIZES = {

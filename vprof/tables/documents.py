@@ -137,7 +137,7 @@ def _model(about: Any, tensors: pd.DataFrame) -> Model:
 
 
 def _bench(about: Any) -> Bench:
-    figures = {name: float(value) for name, value in about["tokens_per_s":"output_tokens"].dropna().items()}
+    figures = {name: float(value) for name, value in about["tokens_per_s":"median_itl_ms"].dropna().items()}
     return Bench(about["file"], about["kind"], about["model"] or None, _whole(about["concurrency"]), **figures)
 
 

@@ -25,6 +25,7 @@ HIDDEN_SIZE = ("hidden_size", "n_embd", "d_model")
 LAYERS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers")
 VOCAB_SIZE = ("vocab_size", "padded_vocab_size")
 EXPERTS = ("num_experts", "n_routed_experts", "num_local_experts", "moe_num_experts")
+_DRAFT_LAYERS = ("num_nextn_predict_layers", "mtp_num_hidden_layers", "num_mtp_modules")
 
 MOST_LAYERS = 512
 LARGEST_SIZE = 10**8
@@ -146,6 +147,10 @@ class Model:
         """Routed experts in an MoE layer; None for a dense model."""
         experts = self.config.size(*EXPERTS)
         return experts if experts and experts > 1 else None
+
+    @property
+    def has_draft_layers(self) -> bool:
+        return bool(self.config.size(*_DRAFT_LAYERS))
 
     @property
     def activation_bytes(self) -> int:

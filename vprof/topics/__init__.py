@@ -13,12 +13,20 @@ if TYPE_CHECKING:
     from vprof.topics.topic import Topic
 
 
+class OwnOption(NamedTuple):
+    """One that only this topic's command takes."""
+
+    name: str
+    help: str
+    metavar: str | None = None  # None for a flag; else it takes a value, and can be repeated
+
+
 class Listed(NamedTuple):
     """All that `vprof --help` needs, so that it can answer without loading any analysis."""
 
     name: str  # of its folder, its command and its method
     help: str | None = None  # None if it has no command or method, and speaks only through findings and the report
-    flag: tuple[str, str] | None = None  # one of its own, which shows its result in another way; and that flag's help
+    option: OwnOption | None = None
 
     @property
     def topic(self) -> "Topic":
@@ -36,9 +44,16 @@ TOPICS = (
     Listed(
         "ops",
         "Time, bytes and FLOPs of each operation of the model, against what the GPU can do.",
-        flag=("--by-layer", "Show each layer's time, and which layers stand out."),
+        OwnOption("--by-layer", "Show each layer's time, and which layers stand out."),
     ),
     Listed("serving"),
     Listed("moe", "MoE time by layer and rank, and load by expert."),
     Listed("ceiling", "The most tokens/s that memory bandwidth allows, and the steps down from it."),
+    Listed(
+        "plan",
+        "Whether the rate is normal, and what each change would give.",
+        OwnOption(
+            "--try", "A change to predict, such as tp=2,nodes=2 or batch=8. Repeat it for several.", "KEY=VALUE,..."
+        ),
+    ),
 )

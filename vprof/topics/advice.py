@@ -2,8 +2,11 @@
 
 import re
 
+from vprof.deployment import Deployment
 from vprof.phrases import RECORD_COMMAND
 from vprof.run.loaded import LoadedRun
+
+_SPECULATIVE_CONFIG_SINCE = (0, 11)  # earlier versions set speculation up with other flags, or under other names
 
 
 def engine_of(run: LoadedRun) -> str | None:
@@ -24,3 +27,15 @@ def is_older(version: str | None, than: tuple[int, int]) -> bool:
     """False if unknown. vLLM built from source without its tags calls itself 0.1, whatever it is."""
     found = re.match(r"v?(\d{1,4})\.(\d{1,4})", version or "")
     return found is not None and (0, 1) < (int(found[1]), int(found[2])) < than
+
+
+def takes_vllm_flags(deployment: Deployment) -> bool:
+    return deployment.engine in (None, "vLLM")
+
+
+def speculation_flag(deployment: Deployment, has_draft_layers: bool, drafts: int) -> str | None:
+    """None for an engine or a version that does not take it."""
+    if not takes_vllm_flags(deployment) or is_older(deployment.version, _SPECULATIVE_CONFIG_SINCE):
+        return None
+    method = "mtp" if has_draft_layers else "ngram"
+    return f"""--speculative-config '{{"method": "{method}", "num_speculative_tokens": {drafts}}}'"""

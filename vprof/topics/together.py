@@ -10,6 +10,7 @@ from vprof.run.loaded import LoadedRun, once_per_run
 from vprof.tables.export_format import Piece
 from vprof.topics import TOPICS, inputs, startup
 from vprof.topics.ceiling.analysis import known_ceiling
+from vprof.topics.plan.gains import with_predictions
 from vprof.topics.topic import FindingRule, Topic
 
 
@@ -19,8 +20,11 @@ def _topics() -> list[Topic]:
 
 @once_per_run
 def _findings_by_rule(run: LoadedRun) -> dict[FindingRule, list[Finding]]:
-    found = {rule: rule(run) for topic in _topics() for rule in topic.rules}
-    return {rule: [given] if isinstance(given, Finding) else list(given or ()) for rule, given in found.items()}
+    def findings(rule: FindingRule) -> list[Finding]:
+        given = rule(run)
+        return [with_predictions(run, finding) for finding in ([given] if isinstance(given, Finding) else given or ())]
+
+    return {rule: findings(rule) for topic in _topics() for rule in topic.rules}
 
 
 def findings_of(run: LoadedRun, topic: Topic | None = None) -> list[Finding]:

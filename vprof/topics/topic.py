@@ -31,7 +31,8 @@ class Answer(Generic[R]):
 @dataclass(frozen=True)
 class Topic:
     answer: Answer[Any] | None = None
-    other_answer: Answer[Any] | None = None  # with the flag that it is listed with
+    # With the option that it is listed with. It is given that option's values, of which a flag has none.
+    other_answer: Callable[[Sequence[str]], Answer[Any]] | None = None
     # What the inputs lack, said of them: "holds no kernels". The command then refuses, and an export skips the tables.
     lacks: Callable[[LoadedRun], str | None] = lambda _: None
     rules: Sequence[FindingRule] = ()

@@ -18,7 +18,6 @@ from vprof.topics.ceiling.result import Basis, Ceiling
 from vprof.topics.ceiling.waterfall import StepFit
 from vprof.topics.inputs.findings import ceiling_refusal
 
-_DRAFT_LAYERS = ("num_nextn_predict_layers", "mtp_num_hidden_layers", "num_mtp_modules")
 _ROUNDING = 1 + 1e-9
 
 
@@ -64,7 +63,7 @@ class _Counted:
 
 def analyse_ceiling(model: Model | None, deployment: Deployment, measured: Measured | None = None) -> Ceiling:
     traffic = model_traffic(model, deployment, deployment.tp or 1) if model else logged_traffic(deployment)
-    gpu, bandwidth = _hardware(deployment, needs_tp=model is not None)
+    gpu, bandwidth = hardware_or_ask(deployment, needs_tp=model is not None)
     reads, batch = traffic.reads, deployment.batch or 1
     fit = _fit(reads, deployment, measured, bandwidth)
     counted = _count(reads, deployment, measured, bandwidth, fit)
@@ -97,7 +96,7 @@ def analyse_ceiling(model: Model | None, deployment: Deployment, measured: Measu
         context=deployment.context,
         speculative=deployment.may_draft,
         counts_steps=_counts_steps(deployment),
-        has_draft_layers=bool(model.config.size(*_DRAFT_LAYERS)) if model else None,
+        has_draft_layers=model.has_draft_layers if model else None,
         is_moe=model.experts is not None if model else deployment.is_moe,
         parts=parts,
         assumptions=[
@@ -117,7 +116,7 @@ def analyse_ceiling(model: Model | None, deployment: Deployment, measured: Measu
     )
 
 
-def _hardware(deployment: Deployment, needs_tp: bool) -> tuple[Gpu | None, float]:
+def hardware_or_ask(deployment: Deployment, needs_tp: bool, subject: str = "ceiling") -> tuple[Gpu | None, float]:
     """With a bandwidth given, the GPU need not be in the catalog, and is not looked up."""
     missing = []
     if not deployment.gpu and not deployment.bandwidth_gb_s:
@@ -125,7 +124,7 @@ def _hardware(deployment: Deployment, needs_tp: bool) -> tuple[Gpu | None, float
     if needs_tp and not deployment.tp:
         missing.append("the tensor-parallel size: pass --tp N, which is --tp 1 for one GPU")
     if missing:
-        raise VprofError(f"The ceiling needs {'. It also needs '.join(missing)}.")
+        raise VprofError(f"The {subject} needs {'. It also needs '.join(missing)}.")
     if deployment.bandwidth_gb_s:
         return None, deployment.bandwidth_gb_s
     gpu = find_gpu(deployment.gpu or "")

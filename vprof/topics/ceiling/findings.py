@@ -1,12 +1,14 @@
 """Whether the speed is simply what the memory allows."""
 
+from dataclasses import replace
+
 from vprof import thresholds
 from vprof.catalog.roles import ROW_LABELS
 from vprof.deployment import Origin
 from vprof.finding import Finding, gain_percent
 from vprof.phrases import byte_size, figure, listed, milliseconds
 from vprof.run.loaded import LoadedRun
-from vprof.topics.ceiling.advice import how_to_record, ways_to_raise
+from vprof.topics.ceiling.advice import Outlook, how_to_record, ways_to_raise
 from vprof.topics.ceiling.analysis import known_ceiling
 from vprof.topics.ceiling.result import Ceiling
 
@@ -16,8 +18,21 @@ def against_the_ceiling(run: LoadedRun) -> Finding | None:
     return ceiling_finding(ceiling) if ceiling else None
 
 
-def ceiling_finding(ceiling: Ceiling) -> Finding | None:
-    return _mismatch(ceiling) or _at_the_limit(ceiling) or _perhaps_at_the_limit(ceiling) or _below(ceiling)
+def ceiling_finding(ceiling: Ceiling, outlook: Outlook | None = None) -> Finding | None:
+    if mismatch := _mismatch(ceiling):
+        return mismatch
+    ways = ways_to_raise(ceiling, outlook)
+    if near := _at_the_limit(ceiling, ways) or _perhaps_at_the_limit(ceiling, ways):
+        return near
+    if not (below := _below(ceiling)):
+        return None
+    if outlook and outlook.is_normal and not ceiling.is_traced:
+        # Nobody reaches the nominal bandwidth, so the rest of the way to it is no gain to offer.
+        text = f"{below.text} That is usual: kernels get less than the nominal bandwidth, and each adds a fixed time."
+        return Finding(below.id, "note", text, "\n".join(["What helps is more tokens for each byte read:", *ways]))
+    return replace(
+        below, fix="\n".join([below.fix, "What helps in any case is more tokens for each byte read:", *ways])
+    )
 
 
 def _mismatch(ceiling: Ceiling) -> Finding | None:
@@ -47,7 +62,7 @@ def _flags_to_check(ceiling: Ceiling) -> str:
     return "".join(sentences)
 
 
-def _at_the_limit(ceiling: Ceiling) -> Finding | None:
+def _at_the_limit(ceiling: Ceiling, ways: list[str]) -> Finding | None:
     """The rate is near the ceiling even if a step reads the fewest possible bytes."""
     fewest = ceiling.fewest_bytes_per_step or ceiling.bytes_per_step
     if (ceiling.share_of_ceiling or 0) * fewest / ceiling.bytes_per_step < thresholds.NEAR_CEILING:
@@ -59,12 +74,12 @@ def _at_the_limit(ceiling: Ceiling) -> Finding | None:
         verdict = "If the model ran at TP 1 (pass --tp N to be sure), memory bandwidth is the limit"
     elif highest := ceiling.highest_tokens_per_s_per_request:
         bound = f"No tuning can pass {'that' if ceiling.is_highest else f'{figure(highest)} {ceiling.unit}'}. "
-    fixes = [f"{bound}What raises the ceiling is more tokens for each byte read:", *ways_to_raise(ceiling)]
+    fixes = [f"{bound}What raises the ceiling is more tokens for each byte read:", *ways]
     text = f"{verdict}: {_reading(ceiling)}, and {_standing(ceiling)}."
     return Finding("near-ceiling", "note", text, "\n".join(fixes))
 
 
-def _perhaps_at_the_limit(ceiling: Ceiling) -> Finding | None:
+def _perhaps_at_the_limit(ceiling: Ceiling, ways: list[str]) -> Finding | None:
     """The rate is near or over what the likely bytes allow, but a step may read far fewer."""
     if ceiling.basis != "fewest" and (ceiling.share_of_ceiling or 0) < thresholds.NEAR_CEILING:
         return None
@@ -86,7 +101,7 @@ def _perhaps_at_the_limit(ceiling: Ceiling) -> Finding | None:
     if not ceiling.is_traced:
         first, *rest = how_to_record(ceiling.deployment)
         fixes += [f"A trace shows how much of a step goes on other things. {first}", *rest]
-    fixes += ["If it is the limit, what helps is more tokens for each byte read:", *ways_to_raise(ceiling)]
+    fixes += ["If it is the limit, what helps is more tokens for each byte read:", *ways]
     return Finding("near-ceiling", "note", text, "\n".join(fixes))
 
 

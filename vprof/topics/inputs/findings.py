@@ -14,10 +14,10 @@ def inputs_disagree(run: LoadedRun) -> Iterator[Finding]:
         yield Finding("inputs-disagree", "capture", f"{item.sentence} {_consequence(run, item)}", item.remedy)
 
 
-def ceiling_refusal(run: LoadedRun) -> str | None:
-    """Why there can be no ceiling, as it would rest on inputs that disagree."""
+def ceiling_refusal(run: LoadedRun, subject: str = "ceiling") -> str | None:
+    """Why there can be no ceiling or plan, as it would rest on inputs that disagree."""
     item = next((item for item in run.disagreements if _spoils_the_ceiling(run, item)), None)
-    return f"No ceiling is given. {item.sentence} {item.remedy}" if item else None
+    return f"No {subject} is given. {item.sentence} {item.remedy}" if item else None
 
 
 def _spoils_the_ceiling(run: LoadedRun, item: Disagreement) -> bool:

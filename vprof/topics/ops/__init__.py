@@ -20,7 +20,7 @@ def _sections(run: LoadedRun) -> list[Section]:
 
 TOPIC = Topic(
     answer=Answer(ops_of, ops_view, csv=lambda run: ops_of(run).ops),
-    other_answer=Answer(ops_of, layers_view, csv=lambda run: ops_of(run).by_layer),
+    other_answer=lambda _: Answer(ops_of, layers_view, csv=lambda run: ops_of(run).by_layer),
     lacks=lacks_operations,
     rules=(slow_op,),
     related_rules=GPU_WORK_RULES,

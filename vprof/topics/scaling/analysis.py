@@ -25,6 +25,7 @@ from vprof.topics.comparable import (
 )
 from vprof.topics.like_steps import like_steps, step_timings
 from vprof.topics.ops.times import side_by_side
+from vprof.topics.scaling.estimate import Estimate, next_size
 from vprof.topics.settings import differing_settings
 from vprof.trace.comm.lateness import Lateness
 
@@ -38,14 +39,6 @@ REASONS = {
 }
 # Settings that follow from the TP size, or that have a warning of their own.
 _TOLD_OR_EXPECTED = ("tp", "ep", "gpu", "model")
-
-
-@dataclass(frozen=True)
-class Estimate:
-    tp: int
-    speedup: float
-    low: float
-    high: float
 
 
 @dataclass(frozen=True, eq=False)
@@ -111,7 +104,7 @@ def analyse_scaling(loaded: Sequence[LoadedRun], tp_sizes: Sequence[int] | None)
     frame = pd.DataFrame(rows).astype({"batch": "Int64", "steps": "Int64", "tokens_per_s": float})
     columns = ["tp", "row", "reason", "ms", "ideal_ms", "lost_ms"]
     is_measured = not (frame["speedup_high"] > thresholds.SURE_SPEEDUP * frame["speedup_low"]).any()
-    estimate = _estimate(frame) if is_measured and len(frame) >= thresholds.FEWEST_SIZES_TO_ESTIMATE else None
+    estimate = next_size(loaded, frame, of_decoding=phase in (None, "decode")) if is_measured else None
     ops, simulated = _ops(loaded, runs, sizes, phase), any(run.simulated for run in runs)
     return Scaling(phase, frame, pd.DataFrame(shortfall, columns=columns), ops, estimate, simulated, warnings)
 
@@ -194,26 +187,3 @@ def _largest_loss(
     if "idle time" in reasons:
         reasons["idle time"] += ideal_profiler_ms
     return largest if least_ms >= max(reasons.values()) else None
-
-
-def _estimate(runs: pd.DataFrame) -> Estimate | None:
-    """Time as a part that splits, a part that does not, and communication, which may grow with each doubling.
-
-    A few sizes cannot settle which, so the fits that need no negative part give a range.
-    """
-    ratio = np.append(runs["tp"], 2 * runs["tp"].iloc[-1]) / runs["tp"].iloc[0]
-    terms, time = (
-        np.column_stack([1 / ratio, np.ones(len(ratio)), np.log2(ratio), ratio * runs["tp"].iloc[0] > 1]),
-        1 / runs["speedup"].to_numpy(),
-    )
-    guesses = []
-    for chosen in ([0, 1, 2], [0, 1, 3], [0, 1], [0, 2]):
-        weights = np.linalg.lstsq(terms[:-1, chosen], time, rcond=None)[0]
-        fitted = terms[:, chosen] @ weights
-        if (weights >= -1e-9).all():
-            guesses.append(float(fitted[-2] / fitted[-1] / time[-1]))
-    return (
-        Estimate(2 * int(runs["tp"].iloc[-1]), float(np.median(guesses)), min(guesses), max(guesses))
-        if guesses
-        else None
-    )

@@ -7,6 +7,7 @@ from vprof.phrases import figure, listed, milliseconds
 from vprof.render.blocks import SIMULATED, Block, Column, Heading, Table, Text
 from vprof.render.display import shows
 from vprof.render.section import Section
+from vprof.topics.plan.describe import LINK_WORDS
 from vprof.topics.scaling.analysis import Scaling
 from vprof.topics.scaling.charts import shortfall_chart, speedup_chart
 
@@ -83,12 +84,13 @@ def _details(scaling: Scaling) -> list[Block]:
         spread = (
             f" ({estimate.low:.1f} to {estimate.high:.1f})" if f"{estimate.low:.1f}" != f"{estimate.high:.1f}" else ""
         )
-        blocks.append(
-            Text(
-                f"An estimate, not a measurement: TP {estimate.tp} would be about {estimate.speedup:.1f} times as"
-                f" fast{spread}, if its GPUs share the same link."
-            )
+        basis = (
+            f"over {LINK_WORDS[estimate.link]}. That is the formula of vprof plan, calibrated on these runs."
+            if estimate.link
+            else "if its GPUs share the same link. That is the trend alone: give --model and --gpu for a closer figure."
         )
+        times = f"about {estimate.speedup:.1f} times as fast{spread}"
+        blocks.append(Text(f"An estimate, not a measurement: TP {estimate.tp} would be {times}, {basis}"))
     if scaling.phase is None:
         blocks.append(
             Text(

@@ -27,6 +27,8 @@ from vprof.topics.ops.analysis import ops_of
 from vprof.topics.ops.result import Ops, PhaseOps
 from vprof.topics.ops.tabled import table_step
 from vprof.topics.ops.traced import main_phase_ops
+from vprof.topics.plan.expected import expected_of
+from vprof.topics.plan.result import Expected
 from vprof.topics.rate import Rate, rate_of
 from vprof.topics.startup.analysis import holds_a_start, startup_of
 from vprof.topics.startup.result import Start, Startup
@@ -54,6 +56,7 @@ class Summary(Result):
     comm: Comm | None
     moe: Moe | None
     ceiling: Ceiling | None
+    expected: Expected | None  # of a healthy deployment
     table_ops: Ops | None  # of kernel tables with a config
     starts: tuple[Start, ...]
     serving: Serving | None
@@ -88,6 +91,7 @@ def summary_of(run: LoadedRun) -> Summary:
         comm=comm_of(run),
         moe=moe if moe.time or moe.experts else None,
         ceiling=known_ceiling(run),
+        expected=expected_of(run),
         table_ops=ops_of(run) if table_step(run) else None,
         starts=() if run.sifted.log_is_foreign else startup.starts,
         serving=run.log.serving,

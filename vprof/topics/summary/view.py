@@ -12,6 +12,7 @@ from vprof.topics.kernels.shares_view import kernel_tables_view
 from vprof.topics.kernels.view import kernel_table
 from vprof.topics.moe.load_view import experts_brief
 from vprof.topics.ops.view import ops_brief, table_brief
+from vprof.topics.plan.view import expected_brief
 from vprof.topics.rate import FROM_THE_FLAG
 from vprof.topics.serving.view import serving_brief
 from vprof.topics.startup.view import startup_brief
@@ -77,6 +78,7 @@ def verdict_blocks(summary: Summary) -> list[Block]:
     if summary.moe and summary.moe.experts:
         blocks += experts_brief(summary.moe.experts)
     blocks += ceiling_brief(summary.ceiling) if summary.ceiling else []
+    blocks += expected_brief(summary.expected) if summary.expected else []
     if summary.startup and not (blocks or summary.findings):
         return [Text(_NOTHING_IN_THE_LOG, "strong")]
     return blocks

@@ -1,0 +1,92 @@
+"""Whether the weights and the KV cache fit in one GPU's memory."""
+
+import math
+from dataclasses import dataclass
+
+from vprof.predict.setup import Setup
+
+GIB = 2**30
+USUAL_UTILIZATION = 0.9  # vLLM's default for --gpu-memory-utilization
+HIGHEST_UTILIZATION = 0.95
+# Of the GPU's memory, for activations, graphs and NCCL. vLLM's limits grow with the GPU, and logs show 1% to 7%.
+_WORKING_SHARE = 0.04
+_USUAL_TOKENS_IN_A_STEP = 2048
+_COMPRESSOR_STATE_BYTES = 4
+_LENGTH_MARGIN = 0.9
+
+
+@dataclass(frozen=True)
+class Room:
+    """What one GPU has for weights and cache together, in bytes."""
+
+    granted: float  # at the server's --gpu-memory-utilization
+    most: float  # at the highest that is safe
+    longest_request: int | None = None  # the server's --max-model-len, where it is known
+    tokens_in_a_step: int | None = None  # its --max-num-batched-tokens
+
+
+def room_on(memory_gib: float, utilization: float = USUAL_UTILIZATION) -> Room:
+    granted, most = (memory_gib * GIB * (share - _WORKING_SHARE) for share in (utilization, HIGHEST_UTILIZATION))
+    return Room(granted, max(granted, most))
+
+
+@dataclass(frozen=True)
+class MemoryCheck:
+    weights_bytes: float
+    cache_bytes: float  # that the batch needs
+    room: Room
+    kv_cache_tokens: int  # that the room left holds, in requests of the greatest length
+    shorter_length: int | None  # a --max-model-len that fits, where vLLM would refuse to start with the present one
+
+    @property
+    def weights_fit(self) -> bool:
+        return self.weights_bytes < self.room.most
+
+    @property
+    def fits(self) -> bool:
+        return self.weights_bytes + self.cache_bytes <= self.room.most
+
+    @property
+    def needs_higher_utilization(self) -> bool:
+        return self.fits and self.weights_bytes + self.cache_bytes > self.room.granted
+
+
+def weights_bytes(setup: Setup) -> float:
+    """On one GPU. A drafter is counted as one more layer."""
+    held = setup.holding.shard.held_bytes
+    drafter = held / (setup.holding.model.layers or 1) if setup.draft_tokens else 0
+    return held / setup.pp + drafter
+
+
+def check_memory(setup: Setup, room: Room, weights: float) -> MemoryCheck:
+    in_flight = room.tokens_in_a_step or _USUAL_TOKENS_IN_A_STEP
+    # Only one request at a time takes up all of a step's tokens.
+    cache = (setup.batch - 1) * _request_bytes(setup, setup.context, 0) + _request_bytes(
+        setup, setup.context, in_flight
+    )
+    left = max((room.granted if weights + cache <= room.granted else room.most) - weights, 0)
+
+    longest = room.longest_request or setup.holding.model.config.size("max_position_embeddings") or setup.context
+    requests = left / _request_bytes(setup, longest, in_flight)
+    shorter = None
+    if requests < 1:
+        lengths = (2**power for power in range(int(math.log2(longest)), 0, -1))
+        fitting = (length for length in lengths if _request_bytes(setup, length, in_flight) <= _LENGTH_MARGIN * left)
+        shorter = max(next(fitting, 0), min(setup.context, longest))
+    return MemoryCheck(weights, cache, room, int(requests * longest), shorter)
+
+
+def _request_bytes(setup: Setup, length: int, in_flight: int) -> float:
+    """On one GPU. A layer with a sliding window keeps that window, and the tokens that a step is working on."""
+    shard, total = setup.holding.shard, 0.0
+    for cache in shard.layout.caches:
+        if cache.recurrent:
+            entries = 1.0
+        elif cache.slides:
+            entries = min(length, (cache.limit or 0) + in_flight)
+        else:
+            entries = length / cache.stride
+        total += entries * cache.numbers / min(shard.tp, cache.most_ways) * (cache.dtype or shard.kv.likely).bits / 8
+    # Compressed attention keeps its compressor's outputs until it has pooled them.
+    unpooled = sum(weight.outputs for weight in shard.layout.weights if weight.matrix.endswith("compressor"))
+    return (total + min(length, in_flight) * unpooled * _COMPRESSOR_STATE_BYTES) / setup.pp

@@ -1,0 +1,139 @@
+"""How one setup differs from another: its name, the flags to type, and what its figures take for granted."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from vprof.catalog.dtypes import BF16, chosen_dtype
+from vprof.deployment import Deployment
+from vprof.phrases import counted
+from vprof.predict.setup import NETWORKS, Setup
+from vprof.topics.advice import speculation_flag
+from vprof.topics.plan.result import Change
+from vprof.topics.settings import model_name
+
+LINK_WORDS = {"nvlink": "NVLink", "pcie": "PCIe", "roce": "RDMA", "tcp": "TCP"}
+_FEWEST_DEFAULT_SEQS = 128  # of vLLM's defaults for --max-num-seqs
+
+
+@dataclass(frozen=True)
+class Difference:
+    words: str
+    flags: list[str] = field(default_factory=list)
+    how: str = ""  # a sentence on what is no flag
+    assumptions: list[str] = field(default_factory=list)
+
+
+def differences(before: Setup, after: Setup, change: Change, deployment: Deployment) -> list[Difference]:
+    return [
+        *_of_the_gpus(before, after),
+        *_of_graphs(before, after),
+        *_of_the_weights(before, after, change),
+        *_of_the_load(before, after, deployment),
+        *_of_speculation(before, after, change, deployment),
+    ]
+
+
+def placement_words(setup: Setup) -> str:
+    """As in "2 x GB10, TP 2 over RDMA"."""
+    sizes = {"TP": setup.tp, "PP": setup.pp, "DP": setup.holding.dp}
+    split = " x ".join(f"{name} {size}" for name, size in sizes.items() if size > 1)
+    gpus = f"{setup.gpus} x {setup.hardware.name or 'GPU'}"
+    if 1 < setup.nodes < setup.gpus:
+        gpus += f" on {setup.nodes} nodes"
+    return f"{gpus}, {split} over {LINK_WORDS[setup.link]}" if setup.link else gpus
+
+
+def _of_the_gpus(before: Setup, after: Setup) -> Iterator[Difference]:
+    if placement_words(after) == placement_words(before):
+        return
+    flags, how, assumptions = [], "", []
+    if (after.tp, after.pp) != (before.tp, before.pp):
+        flags.append(f"--tensor-parallel-size {after.tp}")
+        flags += [f"--pipeline-parallel-size {after.pp}"] if max(after.pp, before.pp) > 1 else []
+    if after.nodes > before.nodes > 1:
+        how = f"It takes {after.nodes} nodes, joined as yours are now."
+    elif after.nodes > before.nodes:
+        how = f"Join {after.nodes} nodes in a Ray cluster first."
+        flags.append("--distributed-executor-backend ray")
+    if (before.link, after.link) == ("tcp", "roce"):
+        how = "Give the containers the RDMA devices (docker run --device /dev/infiniband), and unset NCCL_IB_DISABLE."
+    if after.pp > 1:
+        assumptions.append("Pipeline stages add memory and share a batch. They never speed up a lone request.")
+    if after.link in NETWORKS and after.link != before.link and after.hardware.name != "GB10":
+        assumptions.append("The network is taken to be like that between DGX Sparks. Add nccl-tests' output for yours.")
+    if after.link == "nvlink" and before.link != "nvlink":
+        assumptions.append("All the GPUs are joined by NVLink. If they are not, try link=pcie.")
+    yield Difference(placement_words(after), flags, how, assumptions)
+
+
+def _of_graphs(before: Setup, after: Setup) -> Iterator[Difference]:
+    if after.eager and not before.eager:
+        yield Difference("no CUDA graphs", ["--enforce-eager"], assumptions=["The host's CPU is a usual one."])
+    elif before.eager and not after.eager:
+        yield Difference("CUDA graphs", ["--no-enforce-eager"])
+
+
+def _of_the_weights(before: Setup, after: Setup, change: Change) -> Iterator[Difference]:
+    old, new = before.holding, after.holding
+    if "model" in change:
+        name = change["model"].removesuffix("config.json") or change["model"]
+        yield Difference(model_name(name), how=f"Serve {name}.")
+    if "weights" in change and new.shard.storage.sizes != old.shard.storage.sizes:
+        yield _of_a_weight_type(before, after)
+    if new.shard.kv.likely.bits != old.shard.kv.likely.bits:
+        kv = new.shard.kv.likely
+        assumptions = ["A smaller KV type can cost accuracy."] if kv.bits < old.shard.kv.likely.bits else []
+        # vLLM has no name for the 16-bit types but the model's own.
+        flag = f"--kv-cache-dtype {'auto' if kv.bits >= BF16.bits else change.get('kv_dtype', 'auto').lower()}"
+        flags = [flag] if "kv_dtype" in change else []
+        yield Difference(f"{kv.name.split()[0]} KV cache", flags, assumptions=assumptions)
+
+
+def _of_a_weight_type(before: Setup, after: Setup) -> Difference:
+    if after.holding.weights is None:
+        return Difference("the config's own weights", how="Serve the checkpoint as it is.")
+    dtype, assumptions = chosen_dtype(after.holding.weights), []
+    if dtype.bits < BF16.bits:
+        assumptions.append("Quantisation can cost accuracy: check it on your own task.")
+    converts_on_loading = dtype.name == "FP8" and set(before.holding.shard.storage.dtypes) <= {"BF16", "FP16"}
+    if converts_on_loading:
+        return Difference("FP8 weights", ["--quantization fp8"], assumptions=assumptions)
+    if dtype.bits < BF16.bits:
+        assumptions.append("Checkpoints differ in what they leave unquantised. For a closer figure, try model=PATH.")
+    name = "INT4 (AWQ or GPTQ)" if dtype.name == "INT4" else dtype.name
+    return Difference(f"{dtype.name} weights", [], f"Serve a checkpoint in {name}, if there is one.", assumptions)
+
+
+def _of_the_load(before: Setup, after: Setup, deployment: Deployment) -> Iterator[Difference]:
+    if after.batch != before.batch:
+        requests = counted(after.batch, "request")
+        is_over_the_limit = after.batch > (deployment.max_num_seqs or _FEWEST_DEFAULT_SEQS)
+        flags = [f"--max-num-seqs {after.batch}"] if is_over_the_limit else []
+        each = " to each replica" if after.holding.dp > 1 else ""
+        yield Difference(
+            f"{requests} at once" if after.batch > 1 else requests, flags, f"Send {requests} at a time{each}."
+        )
+    if after.context != before.context:
+        yield Difference(f"{counted(after.context, 'token')} of context")
+
+
+def _of_speculation(before: Setup, after: Setup, change: Change, deployment: Deployment) -> Iterator[Difference]:
+    if before.draft_tokens and not after.draft_tokens:
+        yield Difference("no speculation", how="Remove the speculative settings.")
+    elif after.draft_tokens != before.draft_tokens:
+        has_draft_layers, flags, how = after.holding.model.has_draft_layers, [], ""
+        stated = "as you gave it" if "acceptance" in change else "which is stated, not predicted"
+        assumptions = [f"A step yields {after.acceptance:g} tokens, {stated}. It depends on your prompts: measure it."]
+        if before.draft_tokens:
+            how = f"Set num_speculative_tokens to {after.draft_tokens}."
+        elif flag := speculation_flag(deployment, has_draft_layers, after.draft_tokens):
+            flags = [flag]
+        else:
+            how = "Turn on speculative decoding, if this engine and version offer it."
+        if flags and not has_draft_layers:
+            assumptions.append(
+                "ngram drafts only text that repeats. For other text, use a drafter made for this model."
+            )
+        yield Difference(f"speculation with {counted(after.draft_tokens, 'draft token')}", flags, how, assumptions)
+    elif after.acceptance != before.acceptance:
+        yield Difference(f"acceptance length {after.acceptance:g}")

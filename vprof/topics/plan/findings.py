@@ -1,0 +1,51 @@
+"""A rate well below what a healthy deployment gives."""
+
+from vprof.finding import Finding
+from vprof.phrases import listed, milliseconds
+from vprof.run.loaded import LoadedRun
+from vprof.topics.plan.expected import expected_of
+from vprof.topics.plan.gains import headline_gain
+from vprof.topics.plan.result import Cause
+from vprof.topics.plan.words import healthy_words, measured_words
+from vprof.topics.rate import FROM_THE_TRACE
+
+_HEADINGS = {
+    "confirmed": "The inputs show these causes of that gap:",
+    "suspected": "The inputs point to these causes of that gap:",
+    "possible": "The inputs neither show nor rule out these known causes:",
+}
+_ALL_OF_IT = 0.995
+
+
+def below_expected(run: LoadedRun) -> Finding | None:
+    expected = expected_of(run)
+    if not (expected and expected.verdict == "well below" and (measured_ms := expected.measured_step_ms)):
+        return None
+    text = (
+        f"The measured {measured_words(expected)} is well below what a healthy deployment gives: "
+        f"{healthy_words(expected)}. A step takes {milliseconds(measured_ms - expected.step_ms)} too long."
+    )
+    lines = []
+    for status, heading in _HEADINGS.items():
+        if causes := [cause for cause in expected.causes if cause.status == status]:
+            lines += [heading, *(line for cause in causes for line in _cause_lines(cause))]
+    if ruled_out := [f"{cause.name} ({cause.because})" for cause in expected.causes if cause.status == "ruled out"]:
+        lines.append(f"Ruled out: {listed(ruled_out)}.")
+    # A cause that the inputs show has a finding of its own, which comes first.
+    is_explained = expected.measured_source == FROM_THE_TRACE or expected.causes[0].status == "confirmed"
+    return Finding(
+        "below-expected",
+        "note" if is_explained else "slow",
+        text,
+        "\n".join(lines),
+        expected_gain_percent=headline_gain(run, measured_ms, expected.step_ms),
+    )
+
+
+def _cause_lines(cause: Cause) -> list[str]:
+    share = cause.explains_share or 0
+    amount = "all of it" if share >= _ALL_OF_IT else f"{share:.0%} of it ({milliseconds(cause.explains_ms or 0)})"
+    verb = "explains" if cause.status == "confirmed" else "could explain"
+    sentence = " ".join(filter(None, [f"{cause.name[0].upper()}{cause.name[1:]} {verb} {amount}", cause.supposing]))
+    opening = f"- {sentence}: {cause.because}." if cause.because else f"- {sentence}."
+    return [f"{opening} Look for {cause.look_for}:", f"    {cause.command}"] if cause.command else [opening]

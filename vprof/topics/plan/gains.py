@@ -1,0 +1,105 @@
+"""Adds to other topics' findings what their advice is predicted to give."""
+
+from dataclasses import replace
+
+from vprof import thresholds
+from vprof.finding import Finding, gain_percent
+from vprof.phrases import figure
+from vprof.run.loaded import LoadedRun
+from vprof.topics.ceiling.advice import Outlook
+from vprof.topics.ceiling.analysis import ceiling_of
+from vprof.topics.ceiling.findings import ceiling_finding
+from vprof.topics.gains import main_phase_gain
+from vprof.topics.plan.candidates import more_requests, smaller_weights, speculation, with_graphs
+from vprof.topics.plan.expected import expected_of
+from vprof.topics.plan.planner import Planner, known_planner
+from vprof.topics.plan.result import Change, Outcome
+from vprof.topics.plan.words import signed_percent
+from vprof.topics.rate import FROM_THE_TRACE
+
+_REMEDIES: dict[str, Change] = {"eager-mode": {"eager": False}, "socket-transport": {"link": "roce"}}
+_OF_THE_CEILING = ("near-ceiling", "below-ceiling")
+
+
+def with_predictions(run: LoadedRun, finding: Finding) -> Finding:
+    if finding.id not in (*_REMEDIES, *_OF_THE_CEILING) or not (planner := known_planner(run)):
+        return finding
+    if planner.now.step_ms is None:
+        return finding
+    if finding.id in _OF_THE_CEILING:
+        return _with_the_outlook(planner, finding)
+    return replace(finding, expected_gain_percent=_gain_of_the_remedy(planner, finding))
+
+
+def headline_gain(run: LoadedRun, measured_ms: float, step_ms: float) -> float | None:
+    """If the measured decode step took `step_ms`. A trace's headline also counts its steps with prompts."""
+    planner, phase = known_planner(run), run.trace.main_phase
+    if planner and planner.evidence.source == FROM_THE_TRACE and phase and phase.budget_ms and phase.mean_step_ms:
+        return main_phase_gain(run, phase.mean_step_ms * (1 - step_ms / measured_ms))
+    return gain_percent(measured_ms, measured_ms - step_ms)
+
+
+def _gain_of_the_remedy(planner: Planner, finding: Finding) -> float | None:
+    change, measured_ms = _REMEDIES[finding.id], planner.evidence.step_ms
+    # While the host is the limit, what a faster link gives cannot be predicted.
+    if not measured_ms or finding.kind != "slow" or (planner.setup.eager and "eager" not in change):
+        return None
+    step_ms = planner.option(change).step_ms
+    if not step_ms or step_ms >= measured_ms:
+        return None
+    gain = headline_gain(planner.run, measured_ms, step_ms)
+    return gain if gain is None or finding.gain_percent is None else min(gain, finding.gain_percent)
+
+
+def _with_the_outlook(planner: Planner, finding: Finding) -> Finding:
+    """Nobody reaches the ceiling, so beside the gain that it would give stands that of a healthy deployment."""
+    run, expected = planner.run, expected_of(planner.run)
+    finding = ceiling_finding(ceiling_of(run), _outlook(planner)) or finding
+    if not (finding.gain_percent and expected and expected.measured_step_ms):
+        return finding
+    gain = headline_gain(run, expected.measured_step_ms, expected.step_ms)
+    return replace(finding, expected_gain_percent=gain and min(gain, finding.gain_percent))
+
+
+def _outlook(planner: Planner) -> Outlook:
+    def option(changes: list[Change]) -> Outcome | None:
+        """The first of them, if it fits and has a rate."""
+        outcome = planner.option(with_graphs(planner.setup, changes)[0]) if changes else None
+        return outcome if outcome and outcome.fits is not False and outcome.gain_percent is not None else None
+
+    setup, expected = planner.setup, expected_of(planner.run)
+    return Outlook(
+        is_normal=expected is not None and expected.verdict in ("normal", "above"),
+        smaller_weights=_weights_words(option(smaller_weights(setup)[::-1])),
+        batching=_batching_words(option(more_requests(setup))),
+        speculation=_speculation_words(option(speculation(setup)) if not setup.draft_tokens else None, planner),
+    )
+
+
+def _weights_words(outcome: Outcome | None) -> str:
+    return f"With {outcome.label}, expect {_rate(outcome)}; it can cost accuracy." if outcome else ""
+
+
+def _batching_words(outcome: Outcome | None) -> str:
+    if not outcome or (in_all := outcome.gain_in_all_percent or 0) < thresholds.WORTH_A_CHANGE_PERCENT:
+        return ""
+    if not (outcome.tokens_per_s and outcome.tokens_per_s_per_request):
+        return f"With {outcome.label}, expect {signed_percent(in_all)} tokens/s in all, though less per request."
+    return (
+        f"With {outcome.label}, expect about {figure(outcome.tokens_per_s)} tokens/s in all "
+        f"({signed_percent(in_all)}), and {figure(outcome.tokens_per_s_per_request)} per request."
+    )
+
+
+def _speculation_words(outcome: Outcome | None, planner: Planner) -> str:
+    """It is offered wherever a good drafter would gain, even if the acceptance that is stated would not."""
+    if not (outcome and (even := outcome.break_even_acceptance)) or even > thresholds.GOOD_ACCEPTANCE:
+        return ""
+    graphs = "with CUDA graphs " * planner.setup.eager
+    return f"It breaks even at {even:.1f} tokens a step. At {outcome.acceptance:.1f}, {graphs}expect {_rate(outcome)}."
+
+
+def _rate(outcome: Outcome) -> str:
+    if not (rate := outcome.tokens_per_s_per_request):
+        return f"{signed_percent(outcome.gain_percent or 0)} tokens/s per request"
+    return f"about {figure(rate)} tokens/s per request ({signed_percent(outcome.gain_percent or 0)})"

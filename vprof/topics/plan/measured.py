@@ -1,0 +1,202 @@
+"""The decode steps that a run measured, from its best evidence, and whether predictions may be calibrated on them."""
+
+import math
+from dataclasses import dataclass, field, replace
+
+from vprof import thresholds
+from vprof.catalog.roles import COMM_ROWS
+from vprof.catalog.step_costs import STEP_COSTS
+from vprof.deployment import Origin
+from vprof.phrases import counted
+from vprof.predict.calibration import Measurement
+from vprof.predict.setup import Setup
+from vprof.predict.step_time import Budget, step_budget
+from vprof.run.loaded import LoadedRun
+from vprof.tables.bench import Bench
+from vprof.topics.capture.profiler import slows_the_host
+from vprof.topics.ceiling.measured import as_measured
+from vprof.topics.comparable import likely_context
+from vprof.topics.evidence import decodes_without_graphs
+from vprof.topics.ops.traced import main_phase_ops
+from vprof.topics.rate import FROM_THE_FLAG, FROM_THE_TRACE
+
+FROM_A_BENCHMARK, FROM_THE_LOG = "the benchmark", "the log"
+_NEEDS_ACCEPTANCE = "Under speculation, {} gives a step's time only with the acceptance length: pass --acceptance N."
+
+
+@dataclass(frozen=True)
+class Evidence:
+    setup: Setup  # as it ran, under the load that the plan starts from
+    source: str | None = None
+    measurements: list[Measurement] = field(default_factory=list)  # the one nearest that load first
+    knows_batch: bool = False
+    knows_context: bool = False
+    set_aside: list[str] = field(default_factory=list)  # sentences on the measurements that could not be used
+    is_contradicted: bool = False  # the run cannot have been as the inputs describe it
+
+    @property
+    def step_ms(self) -> float | None:
+        """Measured under that very load."""
+        return next((found.step_ms for found in self.measurements if found.setup == self.setup), None)
+
+
+def evidence_of(run: LoadedRun, deployed: Setup) -> Evidence:
+    """A trace, else --rate, else benchmarks, else the log. Each reader gives evidence, a reason why not, or None."""
+    deployment, decode = run.deployment, run.trace.phases["decode"] if run.has_trace else None
+    knows_batch, knows_context = deployment.batch is not None, deployment.context is not None
+    if decode:
+        traced, _ = as_measured(run)
+        context = deployment.context or likely_context(run.trace.steps)
+        deployed = replace(
+            deployed,
+            batch=int(traced.batch or deployed.batch),
+            context=round(context or deployed.context),
+            acceptance=traced.acceptance_length if deployed.draft_tokens else 1.0,
+            eager=deployed.eager or decodes_without_graphs(run, decode),
+        )
+        knows_batch, knows_context = knows_batch or bool(traced.batch), bool(context)
+
+    nothing = Evidence(deployed, knows_batch=knows_batch, knows_context=knows_context)
+    set_aside: list[str] = []
+    for reader in (_in_the_trace, _in_the_flag, _in_the_benchmarks, _in_the_log):
+        found = reader(run, nothing)
+        if isinstance(found, Evidence):
+            return replace(found, set_aside=set_aside)
+        set_aside += [found] if found else []
+    return replace(nothing, set_aside=set_aside)
+
+
+def _in_the_trace(run: LoadedRun, nothing: Evidence) -> Evidence | str | None:
+    _, measured = as_measured(run)
+    if not (measured and measured.step_ms):
+        return None
+    if run.health.host_bound and slows_the_host(run):
+        return "The profiler slowed the traced steps, so they are not used. Pass the rate without it as --rate."
+    if not nothing.knows_batch:
+        return "The trace does not show how many requests were decoding, so it is not used: pass --batch N."
+    setup, steps = nothing.setup, run.trace.steady_steps("decode")
+    by_batch = steps.groupby("requests")["ms"].agg(["mean", "size"]).sort_values("size", ascending=False)
+    others = by_batch[(by_batch.index != setup.batch) & (by_batch["size"] >= thresholds.FEW_STEPS)]
+    stages_passed = run.trace.concurrency.steps_a_token or 1
+    measurements = [
+        Measurement(setup, measured.step_ms, _traced_parts(run, setup, dict(measured.budget_ms or {}))),
+        *(Measurement(replace(setup, batch=int(batch)), ms * stages_passed) for batch, ms in others["mean"].items()),
+    ]
+    return replace(nothing, source=FROM_THE_TRACE, measurements=measurements[: thresholds.MOST_CALIBRATION_LOADS])
+
+
+def _traced_parts(run: LoadedRun, setup: Setup, rows_ms: dict[str, float]) -> Budget | None:
+    """None where the trace's rows are not the formula's parts: a drafter's kernels, say, lie in all of them."""
+    step_ms = sum(rows_ms.values())
+    unseen_ms = rows_ms.get("graph", 0) + rows_ms.get("other", 0)
+    if not step_ms > 0 or setup.draft_tokens or unseen_ms > thresholds.UNRECOGNISED_IN_STEPS * step_ms:
+        return None
+    parts = {row: rows_ms[row] for row in ("gemm", "moe", "attention")}
+    parts["comm"] = sum(rows_ms[row] for row in COMM_ROWS)
+    parts["other"] = step_ms - sum(parts.values())
+    parts = {part: ms for part, ms in parts.items() if ms > 0}
+    if set(parts) != {part for part, ms in step_budget(setup, STEP_COSTS).items() if ms} - {"lm_head"}:
+        return None
+    # The output head often keeps its type when the other weights change theirs, so it is timed apart.
+    named = main_phase_ops(run)
+    head_ms = named.ops.loc[named.ops["op"] == "lm_head", "ms"].sum() if named else 0
+    return parts | {"gemm": parts["gemm"] - head_ms, "lm_head": head_ms} if 0 < head_ms < parts["gemm"] else None
+
+
+def _in_the_flag(run: LoadedRun, nothing: Evidence) -> Evidence | str | None:
+    if not run.given_rate:
+        return None
+    if not (acceptance := nothing.setup.acceptance):
+        return _NEEDS_ACCEPTANCE.format("--rate")
+    measurement = Measurement(nothing.setup, 1000 * acceptance / run.given_rate)
+    return replace(nothing, source=FROM_THE_FLAG, measurements=[measurement])
+
+
+def _in_the_benchmarks(run: LoadedRun, nothing: Evidence) -> Evidence | str | None:
+    benches = [bench for bench in run.documents.benches if bench.tokens_per_s_per_request]
+    results = [_of_benchmark(bench, nothing) for bench in benches]
+    measurements = [found for found in results if isinstance(found, Measurement)]
+    if not measurements:
+        return next((reason for reason in results if isinstance(reason, str)), None)
+    if _are_of_several_servers(measurements):
+        return "Benchmarks of one load differ too much to be one server's, so none is used. Give only this server's."
+    knows_context = nothing.knows_context or all(bench.input_tokens for bench in benches)
+    return _at_the_load(run, replace(nothing, source=FROM_A_BENCHMARK, knows_context=knows_context), measurements)
+
+
+def _of_benchmark(bench: Bench, nothing: Evidence) -> Measurement | str:
+    """The time per token holds other requests' prompts. The median gap does not, while most steps hold none."""
+    setup, token_ms = nothing.setup, 1000 / (bench.tokens_per_s_per_request or math.inf)
+    if not bench.concurrency:
+        return f"{bench.label} does not say how many requests ran at once, so it is not used: set --max-concurrency."
+    prompt, answer = bench.input_tokens or 0, bench.output_tokens or math.inf
+    if prompt and answer < math.inf:
+        setup = replace(setup, context=round(prompt + answer / 2))
+    setup = replace(setup, batch=math.ceil(bench.concurrency / setup.holding.dp))
+
+    steps_a_prompt = math.ceil(prompt / thresholds.PROMPT_TOKENS_IN_A_STEP)
+    share_with_prompts = (setup.batch - 1) * steps_a_prompt * (setup.acceptance or 1) / answer
+    if share_with_prompts > (
+        thresholds.STEPS_WITH_PROMPTS if bench.median_itl_ms else thresholds.FEW_STEPS_WITH_PROMPTS
+    ):
+        return f"In {bench.label}, many steps also worked on prompts, so it does not show a decode step's time."
+    if bench.median_itl_ms and setup.draft_tokens:
+        acceptance = setup.acceptance or min(max(bench.median_itl_ms / token_ms, 1), 1 + setup.draft_tokens)
+        return Measurement(replace(setup, acceptance=acceptance), bench.median_itl_ms)
+    if bench.median_itl_ms and bench.median_itl_ms > thresholds.SEVERAL_TOKENS_A_CHUNK * token_ms:
+        return f"In {bench.label} a chunk held several tokens, as under speculation. To use it, pass --draft-tokens N."
+    if not setup.acceptance:
+        return _NEEDS_ACCEPTANCE.format(bench.label)
+    return Measurement(setup, min(token_ms * setup.acceptance, bench.median_itl_ms or math.inf))
+
+
+def _are_of_several_servers(measurements: list[Measurement]) -> bool:
+    """A benchmark does not say which server it measured, and a folder may hold several servers' results."""
+    return any(
+        one.setup.batch == other.setup.batch
+        and 1 <= one.setup.context / other.setup.context <= thresholds.LIKE_LENGTHS
+        and abs(math.log(one.step_ms / other.step_ms)) > math.log(thresholds.REPEATS_DIFFER)
+        for one in measurements
+        for other in measurements
+    )
+
+
+def _in_the_log(run: LoadedRun, nothing: Evidence) -> Evidence | str | None:
+    if not run.log.serving or run.log.serving.by_batch.empty:
+        return None
+    if not (acceptance := nothing.setup.acceptance):
+        return _NEEDS_ACCEPTANCE.format("the log")
+    by_batch = run.log.serving.by_batch.sort_values("windows", ascending=False, kind="stable")
+    measurements = [
+        Measurement(
+            replace(nothing.setup, batch=int(row.requests)), 1000 * acceptance * row.requests / row.tokens_per_s
+        )
+        for row in by_batch.itertuples()
+    ]
+    return _at_the_load(run, replace(nothing, source=FROM_THE_LOG), measurements)
+
+
+def _at_the_load(run: LoadedRun, found: Evidence, measurements: list[Measurement]) -> Evidence:
+    """The plan starts from the load that flags or a trace give, else from the lightest that was measured."""
+    is_given = run.deployment.is_from(Origin.FLAG, "batch") or (run.has_trace and found.knows_batch)
+    batch = found.setup.batch if is_given else min(measured.setup.batch for measured in measurements)
+    context = run.deployment.context or 1
+
+    def distance(measured: Measurement) -> tuple[float, float]:
+        return abs(math.log(measured.setup.batch / batch)), abs(math.log(measured.setup.context / context))
+
+    nearest = min(measurements, key=distance)
+    in_order = [nearest, *(measured for measured in measurements if measured is not nearest)]
+    return replace(
+        found,
+        setup=replace(nearest.setup, batch=batch),
+        measurements=in_order[: thresholds.MOST_CALIBRATION_LOADS],
+        knows_batch=True,
+    )
+
+
+def evidence_words(evidence: Evidence) -> str:
+    """As in "calibrated on the log, at 2 batch sizes"."""
+    first, loads = evidence.measurements[0], len(evidence.measurements)
+    what = "the trace's operations" if first.parts_ms else evidence.source
+    return f"{what}, at {counted(loads, 'load')}" if loads > 1 else f"{what}"

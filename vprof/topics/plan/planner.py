@@ -1,0 +1,173 @@
+"""A run, made ready to say what any change would give."""
+
+from dataclasses import replace
+from functools import cached_property
+
+from vprof.errors import VprofError
+from vprof.model.attention import HEADS
+from vprof.model.hardware import hardware_of
+from vprof.predict.calibration import Prediction, Predictor
+from vprof.predict.links import tested_link
+from vprof.predict.memory import GIB
+from vprof.predict.setup import Setup, setup_of
+from vprof.run.loaded import LoadedRun, once_per_run
+from vprof.tables.model import BadSize
+from vprof.topics.advice import takes_vllm_flags
+from vprof.topics.ceiling.analysis import ceiling_of, hardware_or_ask
+from vprof.topics.inputs.findings import ceiling_refusal
+from vprof.topics.plan.changes import changed
+from vprof.topics.plan.describe import differences, placement_words
+from vprof.topics.plan.measured import Evidence, evidence_of
+from vprof.topics.plan.result import Change, Outcome
+from vprof.topics.plan.room import Capacity, memory_flags, shortage_words
+
+_EAGER = "A run without CUDA graphs measures the host and not the GPU, so the figures are not calibrated on it."
+_MEASURED = "The inputs measured this load too, so its figure is theirs."
+
+
+class Planner:
+    def __init__(self, run: LoadedRun, evidence: Evidence) -> None:
+        self.run, self.evidence, self.setup = run, evidence, evidence.setup
+        self.tested = tested_link(run.documents.links, self.setup)
+        self.capacity = Capacity(run, self.setup)
+        self.blind = Predictor((), self.tested, evidence.knows_context)
+
+    @property
+    def is_calibrated(self) -> bool:
+        return bool(self.evidence.measurements) and not self.setup.eager
+
+    @property
+    def why_not_calibrated(self) -> list[str]:
+        return [*self.evidence.set_aside, *([_EAGER] if self.evidence.measurements and self.setup.eager else [])]
+
+    @cached_property
+    def now(self) -> Outcome:
+        """The run as it is: measured, or else predicted."""
+        outcome = self.predicted({}, self._predictor)
+        if not (step_ms := self.evidence.step_ms):
+            return outcome
+        return with_times(outcome, self.setup, Prediction(step_ms, step_ms, step_ms, {}))
+
+    def option(self, change: Change) -> Outcome:
+        """With its gains over the run as it is."""
+        after, outcome = changed(self.setup, change), self.predicted(change, self._predictor)
+        if outcome.step_ms is None:
+            return outcome
+        if after.draft_tokens:
+            without = self._predictor.predict(replace(after, draft_tokens=0, acceptance=1.0))
+            outcome = replace(outcome, break_even_acceptance=outcome.step_ms / without.step_ms)
+        now = self.now
+        if self.setup.eager and after.eager and self.evidence.step_ms:
+            now = self.predicted({}, self.blind)
+            against = "It stays without CUDA graphs, so its gain is over the predicted rate, not the measured one."
+            outcome = replace(outcome, assumptions=[*outcome.assumptions, against])
+        return _with_gains(outcome, now)
+
+    @cached_property
+    def _predictor(self) -> Predictor:
+        if not self.is_calibrated:
+            return self.blind
+        return Predictor(self.evidence.measurements, self.tested, self.evidence.knows_context)
+
+    def predicted(self, change: Change, predictor: Predictor) -> Outcome:
+        setup, deployment = changed(self.setup, change), self.run.deployment
+        check, made = self.capacity.check(setup, change.get("gpu")), differences(self.setup, setup, change, deployment)
+        # What was measured evidently ran, whatever the estimate of its memory says.
+        has_run = any(measured.setup == setup for measured in self.evidence.measurements)
+        is_measured = has_run and bool(made) and self.is_calibrated
+        refusal = "" if has_run else _cannot_be_split(setup)
+        shortage = shortage_words(setup, check) if check and not check.fits and not has_run else ""
+        flags = [*(flag for each in made for flag in each.flags), *(memory_flags(check) if check and made else [])]
+        outcome = Outcome(
+            label=", ".join(each.words for each in made) or ("no change" if change else placement_words(setup)),
+            change=change,
+            gpus=setup.gpus,
+            nodes=setup.nodes,
+            link=setup.link,
+            batch=setup.batch,
+            context=setup.context,
+            draft_tokens=setup.draft_tokens,
+            acceptance=setup.acceptance,
+            fits=False if refusal or shortage else True if check or has_run else None,
+            weights_gib=self.capacity.weights_bytes(setup) / GIB,
+            kv_cache_tokens=check.kv_cache_tokens if check else None,
+            flags=" ".join(flags) if takes_vllm_flags(deployment) and not (refusal or shortage) else "",
+            how=refusal or shortage or " ".join(each.how for each in made if each.how),
+            assumptions=[sentence for each in made for sentence in each.assumptions] + [_MEASURED] * is_measured,
+        )
+        if refusal or (shortage and check and not check.weights_fit):
+            return outcome
+        return with_times(outcome, setup, predictor.predict(setup))
+
+
+def _cannot_be_split(setup: Setup) -> str:
+    model = setup.holding.model
+    if not setup.holding.has_valid_tp:
+        return f"vLLM cannot split {model.config.need(*HEADS)} attention heads evenly among {setup.tp} GPUs."
+    return f"The model has fewer layers than {setup.pp} stages." if setup.pp > (model.layers or 1) else ""
+
+
+def rates_of(setup: Setup, predicted: Prediction, requests: int = 1) -> list[float | None]:
+    """The likely, the lowest and the highest tokens/s of so many requests together."""
+    steps_ms = (predicted.step_ms, predicted.high_ms, predicted.low_ms)
+    return [setup.acceptance and 1000 * setup.acceptance * requests / step_ms for step_ms in steps_ms]
+
+
+def with_times(outcome: Outcome, setup: Setup, predicted: Prediction) -> Outcome:
+    each, in_all = rates_of(setup, predicted), rates_of(setup, predicted, setup.batch * setup.holding.dp)
+    return replace(
+        outcome,
+        step_ms=predicted.step_ms,
+        step_ms_low=predicted.low_ms,
+        step_ms_high=predicted.high_ms,
+        tokens_per_s_per_request=each[0],
+        tokens_per_s_per_request_low=each[1],
+        tokens_per_s_per_request_high=each[2],
+        tokens_per_s=in_all[0],
+        tokens_per_s_low=in_all[1],
+        tokens_per_s_high=in_all[2],
+        budget_ms=predicted.budget_ms,
+    )
+
+
+def _with_gains(outcome: Outcome, now: Outcome) -> Outcome:
+    if not (now.step_ms and outcome.step_ms):
+        return outcome
+    if now.acceptance and outcome.acceptance:
+        tokens_ratio = outcome.acceptance / now.acceptance
+    elif (now.acceptance, now.draft_tokens) == (outcome.acceptance, outcome.draft_tokens):
+        tokens_ratio = 1  # unknown, but the same
+    else:
+        return outcome
+    speedup = tokens_ratio * now.step_ms / outcome.step_ms
+    in_all = speedup * outcome.batch / now.batch
+    return replace(outcome, gain_percent=100 * (speedup - 1), gain_in_all_percent=100 * (in_all - 1))
+
+
+@once_per_run
+def planner_of(run: LoadedRun) -> Planner:
+    """Raises VprofError, asking for what is missing."""
+    if refusal := ceiling_refusal(run, "plan"):
+        raise VprofError(refusal)
+    if run.model is None:
+        raise VprofError("The plan needs the model's size. Add the model's folder or its config.json to the inputs.")
+    hardware_or_ask(run.deployment, needs_tp=True, subject="plan")
+    hardware = hardware_of(run.deployment)
+    assert hardware, "its bandwidth is known"
+    evidence = evidence_of(run, setup_of(run.model, run.deployment, hardware))
+    if evidence.measurements and (mismatch := ceiling_of(run).mismatch):
+        reason = f"The measurement is not used, as an input must be wrong. {mismatch}"
+        evidence = replace(evidence, source=None, measurements=[], set_aside=[reason], is_contradicted=True)
+    return Planner(run, evidence)
+
+
+@once_per_run
+def known_planner(run: LoadedRun) -> Planner | None:
+    """For answers that go on without predictions."""
+    try:
+        planner = planner_of(run)
+    except BadSize:
+        raise
+    except VprofError:
+        return None
+    return None if planner.evidence.is_contradicted or run.trace.host_only else planner

@@ -1,0 +1,45 @@
+"""Predicted rates, in sentences."""
+
+from vprof.phrases import counted, figure, listed, milliseconds
+from vprof.topics.plan.result import Expected
+
+_VERDICTS = {
+    "well below": "is well below that",
+    "a little below": "is a little below that",
+    "normal": "is normal",
+    "above": "is better than that",
+}
+
+
+def signed_percent(percent: float) -> str:
+    return f"{round(percent):+,}%" if round(percent) else "0%"
+
+
+def span(low: float, high: float) -> str:
+    return f"{figure(low)} to {figure(high)}"
+
+
+def healthy_words(expected: Expected) -> str:
+    """As in "about 25.9 tokens/s per request (21.0 to 31.8)"."""
+    rate, low = expected.tokens_per_s_per_request, expected.tokens_per_s_per_request_low
+    if rate and low and (high := expected.tokens_per_s_per_request_high):
+        return f"about {figure(rate)} tokens/s per request ({span(low, high)})"
+    return f"a step in about {milliseconds(expected.step_ms)} ({span(expected.step_ms_low, expected.step_ms_high)})"
+
+
+def measured_words(expected: Expected) -> str:
+    rate = expected.measured_tokens_per_s_per_request
+    return f"{figure(rate)} tokens/s per request" if rate else f"{milliseconds(expected.measured_step_ms or 0)} a step"
+
+
+def expected_words(expected: Expected) -> str:
+    load = f" with {counted(expected.batch, 'request')} at once" if expected.batch > 1 else ""
+    text = f"A healthy deployment gives {healthy_words(expected)}{load}."
+    if expected.verdict:
+        measured = measured_words(expected).removesuffix(" tokens/s per request")
+        text += f" The measured {measured} {_VERDICTS[expected.verdict]}."
+    return text
+
+
+def assumed_words(expected: Expected) -> str:
+    return f"That assumes {listed(expected.assumed)}." if expected.assumed else ""
