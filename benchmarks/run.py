@@ -40,7 +40,7 @@ for table, columns in (
         sqlite3.connect(path).execute(query).fetchall()
 """
 _VLLM_TRACE = "torch/vllm-3090-gptoss20b.pt.trace.json.gz"
-_WORKS = ("export", "report", "torch", "ranks", "large", "ops", "help")
+_WORKS = ("export", "report", "torch", "ranks", "large", "ops", "plan", "help")
 
 
 @dataclass(frozen=True)
@@ -159,6 +159,14 @@ def main() -> None:
         ):
             alone = bench.summarize(f"`summarize` with no config, {title}", trace)
             bench.time("`ops` with the config", [sys.executable, "-m", "vprof", "ops", trace, config], alone)
+    if "plan" in asked.only:
+        for name, gpu, tp in (
+            ("Llama-3.1-8B-Instruct", "L40S", 1),
+            ("DeepSeek-V4-Flash", "GB10", 2),
+            ("Kimi-K2.5-NVFP4", "B200", 8),
+        ):
+            flags = [corpus / "models" / name, "--gpu", gpu, "--tp", tp, "--rate", 13]
+            bench.time(f"`plan` from the config of {name}", [sys.executable, "-m", "vprof", "plan", *flags])
     if "help" in asked.only:
         bench.time("`vprof --help`", [sys.executable, "-m", "vprof", "--help"])
         bench.time("Start-up: importing pandas and PyArrow alone", [sys.executable, "-c", "import pandas, pyarrow"])

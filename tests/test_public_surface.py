@@ -54,6 +54,7 @@ def json_keys(folder):
         ("summarize", logs, SAMPLES / "simulated-routes.npy", folder / "bench.json", "--ep", 2),
         ("kernels", folder / "table.csv"),
         ("ops", folder / "moe.csv", SAMPLES / "simulated-moe"),
+        ("plan", SAMPLES / "simulated-moe", "--gpu", "GB10", "--tp", 2, "--rate", 5, "--try", "batch=2"),
         ("startup", logs),
         ("scaling", *sizes),
         ("diff", *sizes[:2]),

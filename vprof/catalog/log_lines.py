@@ -57,6 +57,7 @@ _STARTUP = (
         r"Available KV cache memory|Memory profiling results|Initial free memory # GiB, reserved",
     ),
     (LineKind.KV_SIZED, r"(?:[GCX]PU )?KV cache size: |\x23 (?:GPU|CPU|cuda) blocks: "),
+    (LineKind.KV_SIZED, r"Maximum concurrency for [\d,]+ tokens per request"),
     (LineKind.WARMED, r"[\w -]{0,60}(?:warmup|prewarm)[\w =]{0,30} (?:finished|completed?) in (?P<seconds>#) ?s"),
     (LineKind.WARMING, r"Warming up (?!\d|done)|Pre-warming |JIT kernel warmup starting|Compile and warming up model"),
     (LineKind.WARMING, r"Running FlashInfer autotune"),

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from vprof.catalog.dtypes import FP8, Dtype, find_kv_dtype, is_auto
+from vprof.catalog.dtypes import BF16, FP8, Dtype, chosen_dtype, find_kv_dtype, is_auto
 from vprof.deployment import Deployment, Origin
 from vprof.model.architecture import lay_out
 from vprof.model.layout import Layout, Part, Weight
@@ -66,7 +66,10 @@ def shard_of(model: Model, deployment: Deployment, tp: int) -> Shard:
 
 def _kv_type(model: Model, deployment: Deployment) -> KvType:
     given = None if deployment.is_from(Origin.ASSUMED, "kv_dtype") else deployment.kv_dtype
-    name = given if given and not is_auto(given) else configured_kv_name(model.config)
+    # With 16-bit weights, a quantised checkpoint's config gives only the shapes.
+    is_unquantised = deployment.weights and chosen_dtype(deployment.weights).bits >= BF16.bits
+    configured = None if is_unquantised else configured_kv_name(model.config)
+    name = given if given and not is_auto(given) else configured
     plain = plain_dtype(model.config)
     if name and (dtype := find_kv_dtype(name)):
         return KvType(dtype, dtype.bits)

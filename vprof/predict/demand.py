@@ -33,7 +33,9 @@ class Demand:
     expert_load: float  # tokens that the experts serve for each of this replica's own
     quantised_matrices: int  # among the dense ones
     attention_calls: int
-    cache_ms: float  # to read one request's KV cache, and to read and write its recurrent state
+    cache_ms: float  # to read one request's KV cache and recurrent state
+    state_ms: float  # to write that state once
+    attend_ms: float  # for one token's arithmetic with the cache
     layers: int
     all_reduces: int
     token_bytes: int  # that a token adds to an all-reduce
@@ -65,7 +67,9 @@ def demand_of(holding: Holding, hardware: Hardware, context: int) -> Demand:
         expert_load=expert_load,
         quantised_matrices=sum(op.bits < BF16.bits for op in dense),
         attention_calls=len(caches),
-        cache_ms=sum(op.bytes + op.activation_bytes for op in caches) / hardware.gb_per_s / 1e6,
+        cache_ms=_read_ms(caches, hardware),
+        state_ms=_read_ms([op for op in caches if op.part == STATE], hardware),
+        attend_ms=_multiply_ms(caches, hardware),
         layers=model.layers or 1,
         all_reduces=len(blocks) + 1,  # the input embedding has one too
         token_bytes=(model.hidden_size or 0) * model.activation_bytes,
@@ -74,10 +78,16 @@ def demand_of(holding: Holding, hardware: Hardware, context: int) -> Demand:
 
 
 def _matrices(ops: list[Operation], hardware: Hardware) -> Matrices:
-    multiply_ms = 0.0
-    if rates := hardware.arithmetic:
-        for op in ops:
-            # At the batch sizes of decoding, 4-bit kernels are no faster than FP8 ones.
-            tflops = (op.bits < BF16.bits and rates.fp8) or rates.bits_16
-            multiply_ms += op.flops / tflops / 1e9
-    return Matrices(len(ops), sum(op.bytes for op in ops) / hardware.gb_per_s / 1e6, multiply_ms)
+    return Matrices(len(ops), _read_ms(ops, hardware), _multiply_ms(ops, hardware))
+
+
+def _read_ms(ops: list[Operation], hardware: Hardware) -> float:
+    return sum(op.bytes for op in ops) / hardware.gb_per_s / 1e6
+
+
+def _multiply_ms(ops: list[Operation], hardware: Hardware) -> float:
+    if not (rates := hardware.arithmetic):
+        return 0.0
+    # At the batch sizes of decoding, 4-bit kernels are no faster than FP8 ones.
+    narrow_tflops = rates.fp8 or rates.bits_16
+    return sum(op.flops / (narrow_tflops if op.bits < BF16.bits else rates.bits_16) for op in ops) / 1e9

@@ -21,8 +21,15 @@ class Room:
 
     granted: float  # at the server's --gpu-memory-utilization
     most: float  # at the highest that is safe
-    longest_request: int | None = None  # the server's --max-model-len, where it is known
+
+
+@dataclass(frozen=True)
+class CacheRules:
+    """How the server keeps its cache, as far as that is known."""
+
+    longest_request: int | None = None  # its --max-model-len
     tokens_in_a_step: int | None = None  # its --max-num-batched-tokens
+    padding: float = 1  # the bytes that it takes for each that the config shows
 
 
 def room_on(memory_gib: float, utilization: float = USUAL_UTILIZATION) -> Room:
@@ -58,26 +65,30 @@ def weights_bytes(setup: Setup) -> float:
     return held / setup.pp + drafter
 
 
-def check_memory(setup: Setup, room: Room, weights: float) -> MemoryCheck:
-    in_flight = room.tokens_in_a_step or _USUAL_TOKENS_IN_A_STEP
+def check_memory(setup: Setup, weights: float, room: Room, rules: CacheRules) -> MemoryCheck:
     # Only one request at a time takes up all of a step's tokens.
-    cache = (setup.batch - 1) * _request_bytes(setup, setup.context, 0) + _request_bytes(
-        setup, setup.context, in_flight
-    )
+    others = (setup.batch - 1) * rules.padding * _cache_bytes(setup, setup.context, in_flight=0)
+    cache = others + request_bytes(setup, setup.context, rules)
     left = max((room.granted if weights + cache <= room.granted else room.most) - weights, 0)
 
-    longest = room.longest_request or setup.holding.model.config.size("max_position_embeddings") or setup.context
-    requests = left / _request_bytes(setup, longest, in_flight)
+    longest = rules.longest_request or setup.holding.model.config.size("max_position_embeddings") or setup.context
+    longest = max(longest, setup.context)
+    requests = left / request_bytes(setup, longest, rules)
     shorter = None
     if requests < 1:
         lengths = (2**power for power in range(int(math.log2(longest)), 0, -1))
-        fitting = (length for length in lengths if _request_bytes(setup, length, in_flight) <= _LENGTH_MARGIN * left)
-        shorter = max(next(fitting, 0), min(setup.context, longest))
-    return MemoryCheck(weights, cache, room, int(requests * longest), shorter)
+        fitting = (length for length in lengths if request_bytes(setup, length, rules) <= _LENGTH_MARGIN * left)
+        shorter = max(next(fitting, 0), setup.context)
+    return MemoryCheck(weights, cache, room, round(requests * longest), shorter)
 
 
-def _request_bytes(setup: Setup, length: int, in_flight: int) -> float:
-    """On one GPU. A layer with a sliding window keeps that window, and the tokens that a step is working on."""
+def request_bytes(setup: Setup, length: int, rules: CacheRules) -> float:
+    """The most that a request of this length takes on one GPU."""
+    return rules.padding * _cache_bytes(setup, length, rules.tokens_in_a_step or _USUAL_TOKENS_IN_A_STEP)
+
+
+def _cache_bytes(setup: Setup, length: int, in_flight: int) -> float:
+    """A layer with a sliding window keeps that window, and the tokens that a step is working on."""
     shard, total = setup.holding.shard, 0.0
     for cache in shard.layout.caches:
         if cache.recurrent:

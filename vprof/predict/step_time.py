@@ -35,7 +35,9 @@ def budget_for(setup: Setup, demand: Demand, costs: StepCosts, tested: TestedLin
         return math.hypot(read_ms, multiply_ms) + kernels_each * matrices.count * kernel_ms
 
     touched = experts_touched(demand.chosen_share, tokens * demand.expert_load, costs.routing_evenness)
-    cache_ms = requests * demand.cache_ms / costs.cache_read_share
+    # A recurrent state is written after every token, so that the step can go back to the last draft accepted.
+    moving_ms = (requests * demand.cache_ms + tokens * demand.state_ms) / costs.cache_read_share
+    cache_ms = math.hypot(moving_ms, tokens * demand.attend_ms / costs.arithmetic_share)
     comm_us = (
         demand.all_reduces * all_reduce_us(setup, tokens * demand.token_bytes, costs, tested)
         + all_gather_us(setup, tokens * demand.logit_bytes, costs, tested)

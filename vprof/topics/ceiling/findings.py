@@ -29,7 +29,14 @@ def ceiling_finding(ceiling: Ceiling, outlook: Outlook | None = None) -> Finding
     if outlook and outlook.is_normal and not ceiling.is_traced:
         # Nobody reaches the nominal bandwidth, so the rest of the way to it is no gain to offer.
         text = f"{below.text} That is usual: kernels get less than the nominal bandwidth, and each adds a fixed time."
-        return Finding(below.id, "note", text, "\n".join(["What helps is more tokens for each byte read:", *ways]))
+        first, *rest = how_to_record(ceiling.deployment)
+        fix = [
+            "What helps is more tokens for each byte read:",
+            *ways,
+            f"A trace shows where a step goes. {first}",
+            *rest,
+        ]
+        return Finding("below-ceiling", "note", text, "\n".join(fix))
     return replace(
         below, fix="\n".join([below.fix, "What helps in any case is more tokens for each byte read:", *ways])
     )

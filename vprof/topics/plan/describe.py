@@ -57,6 +57,8 @@ def _of_the_gpus(before: Setup, after: Setup) -> Iterator[Difference]:
         flags.append("--distributed-executor-backend ray")
     if (before.link, after.link) == ("tcp", "roce"):
         how = "Give the containers the RDMA devices (docker run --device /dev/infiniband), and unset NCCL_IB_DISABLE."
+    if after.link == "tcp" and before.link != "tcp":
+        assumptions.append("NCCL falls back to TCP without a word when it finds no RDMA device.")
     if after.pp > 1:
         assumptions.append("Pipeline stages add memory and share a batch. They never speed up a lone request.")
     if after.link in NETWORKS and after.link != before.link and after.hardware.name != "GB10":
@@ -134,6 +136,6 @@ def _of_speculation(before: Setup, after: Setup, change: Change, deployment: Dep
             assumptions.append(
                 "ngram drafts only text that repeats. For other text, use a drafter made for this model."
             )
-        yield Difference(f"speculation with {counted(after.draft_tokens, 'draft token')}", flags, how, assumptions)
+        yield Difference(f"speculation ({counted(after.draft_tokens, 'draft')})", flags, how, assumptions)
     elif after.acceptance != before.acceptance:
         yield Difference(f"acceptance length {after.acceptance:g}")

@@ -71,7 +71,8 @@ def _in_the_trace(run: LoadedRun, nothing: Evidence) -> Evidence | str | None:
     if not (measured and measured.step_ms):
         return None
     if run.health.host_bound and slows_the_host(run):
-        return "The profiler slowed the traced steps, so they are not used. Pass the rate without it as --rate."
+        instead = "" if run.given_rate else " Pass the rate without it as --rate."
+        return f"The profiler slowed the traced steps, so they are not used.{instead}"
     if not nothing.knows_batch:
         return "The trace does not show how many requests were decoding, so it is not used: pass --batch N."
     setup, steps = nothing.setup, run.trace.steady_steps("decode")

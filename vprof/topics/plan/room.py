@@ -9,26 +9,31 @@ from vprof.errors import VprofError
 from vprof.log.memory import logged_memory
 from vprof.phrases import counted, figure
 from vprof.predict import memory
-from vprof.predict.memory import GIB, MemoryCheck, Room
+from vprof.predict.memory import GIB, CacheRules, MemoryCheck, Room
 from vprof.predict.setup import Setup
 from vprof.run.loaded import LoadedRun
 
 
 class Capacity:
-    """The log's own figures hold where it has them: the weights that a rank loaded, and what was left for the cache."""
+    """The log's own figures hold where it has them: the weights loaded, the cache's size, and the requests it holds."""
 
     def __init__(self, run: LoadedRun, deployed: Setup) -> None:
-        self._deployed, self._deployment, self._logged = deployed, run.deployment, logged_memory(run.log.main)
+        self._deployed, self._deployment, logged = deployed, run.deployment, logged_memory(run.log.main)
+        self._utilization = logged.utilization or memory.USUAL_UTILIZATION
+        self._rules = CacheRules(logged.max_model_len, run.deployment.max_num_batched_tokens)
+        self._cache_bytes = logged.cache_gib and logged.cache_gib * GIB
+        if logged.longest_requests and logged.max_model_len:
+            by_the_config = logged.longest_requests * memory.request_bytes(deployed, logged.max_model_len, self._rules)
+            self._cache_bytes = self._cache_bytes or by_the_config
+            self._rules = replace(self._rules, padding=self._cache_bytes / by_the_config)
 
     def check(self, setup: Setup, gpu_name: str | None = None) -> MemoryCheck | None:
         """None if the GPU's memory is unknown. `gpu_name` is as the user gave it, where it is another GPU."""
-        if (room := self._room(setup, gpu_name)) is None:
+        if (room := self._room(gpu_name)) is None:
             return None
-        limits = {
-            "longest_request": self._logged.max_model_len,
-            "tokens_in_a_step": self._deployment.max_num_batched_tokens,
-        }
-        return memory.check_memory(setup, replace(room, **limits), self.weights_bytes(setup))  # type: ignore[arg-type]
+        is_same_model = setup.holding.shard.layout.caches == self._deployed.holding.shard.layout.caches
+        rules = self._rules if is_same_model else CacheRules(tokens_in_a_step=self._rules.tokens_in_a_step)
+        return memory.check_memory(setup, self.weights_bytes(setup), room, rules)
 
     def weights_bytes(self, setup: Setup) -> float:
         """A checkpoint holds more than a config shows, such as a vision tower."""
@@ -37,18 +42,16 @@ class Capacity:
             return memory.weights_bytes(setup)
         return loaded_gib * GIB * memory.weights_bytes(setup) / memory.weights_bytes(self._deployed)
 
-    def _room(self, setup: Setup, gpu_name: str | None) -> Room | None:
-        sizes_gib: list[float] = []
+    def _room(self, other_gpu: str | None) -> Room | None:
+        name, rooms = other_gpu or self._deployment.gpu or "", []
         with suppress(VprofError):
-            name = gpu_name or self._deployment.gpu or ""
-            sizes_gib = memory_sizes_gib(find_gpu(name), name)
-        rooms = [memory.room_on(size, self._logged.utilization or memory.USUAL_UTILIZATION) for size in sizes_gib]
-        if setup.hardware != self._deployed.hardware:
+            rooms = [memory.room_on(size, self._utilization) for size in memory_sizes_gib(find_gpu(name), name)]
+        if other_gpu and find_gpu(other_gpu).name != self._deployed.hardware.name:
             return rooms[0]
         # Of the cards sold under one name, it is the smallest that could have held the run.
-        held = self.weights_bytes(self._deployed) + (self._logged.cache_gib or 0) * GIB
+        held = self.weights_bytes(self._deployed) + (self._cache_bytes or 0)
         room = next((room for room in rooms if room.most > held), rooms[0] if rooms else None)
-        return Room(held, max(held, room.most if room else 0)) if self._logged.cache_gib else room
+        return Room(held, max(held, room.most if room else 0)) if self._cache_bytes else room
 
 
 def shortage_words(setup: Setup, check: MemoryCheck) -> str:

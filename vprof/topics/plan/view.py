@@ -34,9 +34,9 @@ def plan_opening(plan: Plan) -> list[Block]:
     if not plan.outcomes:
         return [*blocks, Text("No change that vprof knows of would make it fit.")]
     if plan.calibrated_on:
-        blocks.append(Text(f"The predictions below are calibrated on {plan.calibrated_on}."))
+        blocks.append(Text(f"The tokens/s below are predicted, and calibrated on {plan.calibrated_on}."))
     else:
-        blocks.append(Text("The predictions below are for a healthy deployment, and rest on no measurement of yours."))
+        blocks.append(Text("The tokens/s below are predicted for a healthy deployment, from no measurement of yours."))
     if plan.calibrated_on and plan.expected and plan.expected.verdict == "well below":
         blocks.append(Text("They carry this run's slowness with them: first find its cause, below.", "warning"))
     return [*blocks, _table(plan)]
@@ -91,13 +91,13 @@ def _table(plan: Plan) -> Table:
     has_rates = any(outcome.tokens_per_s for outcome in plan.outcomes)
     rows = [{"number": number, **_row(outcome)} for number, outcome in enumerate(plan.outcomes, 1)]
     rates = [
-        Column("tokens_per_s_per_request", "tokens/s per request", figure),
-        Column("range", "range", str),
+        Column("tokens_per_s_per_request", "per request", figure),
+        Column("range", "range"),
         Column("gain_percent", "gain", signed_percent),
         Column("tokens_per_s", "in all", figure),
-        Column("range_in_all", "range", str),
+        Column("range_in_all", "range"),
     ]
-    steps = [Column("step_ms", "ms a step", figure), Column("range_ms", "range", str), rates[2]]
+    steps = [Column("step_ms", "ms a step", figure), Column("range_ms", "range"), rates[2]]
     opening = [Column("number", "", "d"), Column("label", "change"), Column("fit", "fits")]
     everyone_has_rates = has_rates and all(each.tokens_per_s or not each.step_ms for each in plan.outcomes)
     return Table(pd.DataFrame(rows), [*opening, *(rates if everyone_has_rates else steps)], MOST_CHANGES)
