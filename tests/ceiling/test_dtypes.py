@@ -148,3 +148,15 @@ def test_a_pattern_reaches_only_the_module_of_that_name(fields, settings, quanti
 def test_a_quantised_moe_checkpoint_never_passes_for_all_bf16():
     with pytest.raises(VprofError, match="name no module"):
         ceiling_of({**MOE, "quantization_config": {"quant_algo": "FP8", "ignore": ["mlp", "self_attn"]}})
+
+
+def test_another_type_leaves_the_head_and_cache_that_only_this_checkpoint_quantises():
+    layers = {name: {"quant_algo": "NVFP4"} for name in ("lm_head", "mlp")}
+    config = DENSE | {"quantization_config": {"quantized_layers": layers, "kv_cache_quant_algo": "FP8"}}
+
+    def types(weights):
+        dtypes = ceiling_of(config, weights=weights, context=10, kv_dtype="auto").parts.set_index("part")["dtype"]
+        return dtypes[["output head", "dense MLP", "KV cache"]].tolist()
+
+    assert types(None) == types("nvfp4") == ["NVFP4", "NVFP4", "FP8"]
+    assert (types("fp8"), types("bf16")) == (["BF16", "FP8", "FP8"], ["BF16"] * 3)

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import numpy as np
 import pyarrow as pa
@@ -10,8 +10,9 @@ import pyarrow.compute as pc
 
 from vprof.catalog.dtypes import BF16, FP8, FP16, MXFP4, MXFP8, NVFP4, Dtype, find_dtype, integers
 from vprof.errors import VprofError
+from vprof.model.architecture import lay_out
 from vprof.model.layout import Part, Weight
-from vprof.tables.model import EXPERT_NUMBER, Config
+from vprof.tables.model import EXPERT_NUMBER, Config, Model
 
 MOST_PATTERNS = 20_000
 LONGEST_PATTERN = 1000
@@ -46,12 +47,13 @@ def configured_kv_name(config: Config) -> str | None:
     return name if isinstance(name, str) and name.lower() not in ("", "none") else None
 
 
-def stored_dtypes(config: Config, weights: Sequence[Weight], chosen: Dtype | None) -> list[Dtype]:
+def stored_dtypes(model: Model, chosen: Dtype | None) -> list[Dtype]:
     """A chosen type replaces the config's, but what the config leaves unquantised stays so."""
+    config, weights = model.config, lay_out(model).weights
     plain, settings = plain_dtype(config), _settings(config)
     if chosen and chosen.bits >= plain.bits:
         return [chosen] * len(weights)
-    modules = _Modules(settings, weights)
+    modules = _modules_of(model)
     in_layers = np.array([weight.layer is not None or settings.get("lm_head") is True for weight in weights])
     dtypes = np.full(len(weights), plain, dtype=object)
     try:
@@ -132,9 +134,16 @@ class _Modules:
 
     def __init__(self, settings: Config, weights: Sequence[Weight]) -> None:
         self._settings, self._weights = settings, weights
+        self._found: dict[frozenset[str], np.ndarray] = {}
 
     def matching(self, patterns: Iterable[object]) -> np.ndarray:
-        expressions = sorted({_expression(str(pattern)) for pattern in patterns})
+        """Callers share the result, so none may change it."""
+        texts = frozenset(map(str, patterns))
+        if texts not in self._found:
+            self._found[texts] = self._search(sorted(set(map(_expression, texts))))
+        return self._found[texts]
+
+    def _search(self, expressions: list[str]) -> np.ndarray:
         found = np.zeros(len(self._weights), dtype=bool)
         if len(expressions) > MOST_PATTERNS or any(len(each) > LONGEST_PATTERN for each in expressions):
             limit = f"{MOST_PATTERNS:,} patterns of {LONGEST_PATTERN:,} characters"
@@ -162,6 +171,12 @@ class _Modules:
             names += [prefix + name for prefix in prefixes for name in weight.names]
             counts.append(len(prefixes) * len(weight.names))
         return np.repeat(np.arange(len(counts)), counts), pa.array(names)
+
+
+@lru_cache(maxsize=32)
+def _modules_of(model: Model) -> _Modules:
+    """A plan tries several types on one model, and its settings match the same matrices for each."""
+    return _Modules(_settings(model.config), lay_out(model).weights)
 
 
 def _expression(pattern: str) -> str:

@@ -9,7 +9,6 @@ from vprof import thresholds
 from vprof.catalog.dtypes import BF16, FP32, Dtype, chosen_dtype, converts_only_experts, find_dtype, online_dtype
 from vprof.deployment import Deployment, Origin
 from vprof.errors import VprofError
-from vprof.model.architecture import lay_out
 from vprof.model.layout import Layout, Part, Weight
 from vprof.model.quantisation import is_quantised, plain_dtype, stored_dtypes
 from vprof.phrases import listed
@@ -67,7 +66,7 @@ def storage_of(model: Model, layout: Layout, deployment: Deployment) -> Storage:
 @lru_cache(maxsize=32)
 def matrix_dtypes(model: Model, chosen: Dtype | None) -> list[Dtype]:
     """Looking up every matrix in the quantisation settings is slow. Callers share the list, so none may change it."""
-    return stored_dtypes(model.config, lay_out(model).weights, chosen)
+    return stored_dtypes(model, chosen)
 
 
 def _choice(model: Model, deployment: Deployment) -> _Choice | None:

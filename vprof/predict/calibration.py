@@ -66,10 +66,14 @@ class Predictor:
     ) -> None:
         self._measurements, self._tested, self._costs = measurements, tested, costs
         self._corrections = np.zeros(len(_CAUSES))
-        self._gap = abs(self._log_error(measurements[0])) if measurements else 0.0
-        spreads = _SPREADS | {_WHOLE_STEP: math.hypot(step_costs.WHOLE_STEP_SPREAD, _UNKNOWN_CAUSE_SHARE * self._gap)}
-        if not knows_context:
-            spreads["attention"] = step_costs.UNKNOWN_CONTEXT_SPREAD
+        spreads = _SPREADS | ({} if knows_context else {"attention": step_costs.UNKNOWN_CONTEXT_SPREAD})
+        gaps = {part: abs(error) for part, error in self._log_errors(measurements[0]).items()} if measurements else {}
+        # Where each part was timed, only the gap that they all share is of unknown cause. The rest is each part's own.
+        self._gap = min(gaps.values(), default=0)
+        spreads[_WHOLE_STEP] = math.hypot(step_costs.WHOLE_STEP_SPREAD, _UNKNOWN_CAUSE_SHARE * self._gap)
+        for part in gaps.keys() - {_WHOLE_STEP, "other"}:
+            cause = _cause_of(part, measurements[0].setup)
+            spreads[cause] = max(spreads[cause], gaps[part])
         self._spreads = np.array([spreads[cause] for cause in _CAUSES])
         self._covariance = np.diag(self._spreads**2)
         if measurements:
@@ -86,7 +90,8 @@ class Predictor:
         if self._measurements:
             # The corrections fit several measurements only nearly, and a setup that was measured must come out so.
             nearest = min(self._measurements, key=lambda measured: _distance(measured.setup, setup))
-            scale = math.exp(carried[_CAUSES.index(_WHOLE_STEP)] * self._log_error(nearest))
+            left_over = self._log_errors(replace(nearest, parts_ms=None))[_WHOLE_STEP]
+            scale = math.exp(carried[_CAUSES.index(_WHOLE_STEP)] * left_over)
             budget = {part: ms * scale for part, ms in budget.items()}
             # An unknown cause may be a fixed time or a factor. That matters the more, the more the step changes.
             change = min(abs(math.log(sum(budget.values()) / nearest.step_ms)), 1)
@@ -108,18 +113,21 @@ class Predictor:
         """For each time that was measured: how it depends on each cause, and the log of measured over predicted."""
         slopes, errors = [], []
         for measured in self._measurements:
-            times_ms = measured.parts_ms or {_WHOLE_STEP: measured.step_ms}
-            parts = list(times_ms)
-            slopes.append(self._slopes(measured.setup, self._corrections, parts))
-            errors.append(np.log(list(times_ms.values())) - self._log_times(measured.setup, self._corrections, parts))
+            by_part = self._log_errors(measured)
+            slopes.append(self._slopes(measured.setup, self._corrections, list(by_part)))
+            errors.append(list(by_part.values()))
         return np.concatenate(slopes), np.concatenate(errors)
+
+    def _log_errors(self, measured: Measurement) -> dict[str, float]:
+        times_ms = measured.parts_ms or {_WHOLE_STEP: measured.step_ms}
+        predicted = self._log_times(measured.setup, self._corrections, list(times_ms))
+        return {part: math.log(ms) - log for (part, ms), log in zip(times_ms.items(), predicted, strict=True)}
 
     def _budget(self, setup: Setup, corrections: np.ndarray) -> Budget:
         factors = dict(zip(_CAUSES, np.exp(corrections).tolist(), strict=True))
         costs = replace(self._costs, **{name: getattr(self._costs, name) * factors[name] for name in COST_SPREADS})
-        factors["comm"] = factors.get(setup.all_reduce_link or setup.link or "", 1)
         return {
-            part: ms * factors.get(part, 1) * factors[_WHOLE_STEP]
+            part: ms * factors.get(_cause_of(part, setup), 1) * factors[_WHOLE_STEP]
             for part, ms in step_budget(setup, costs, self._tested).items()
         }
 
@@ -131,9 +139,6 @@ class Predictor:
         """By how many percent each part's time moves when each cause moves by one percent."""
         nudged = [self._log_times(setup, corrections + nudge, parts) for nudge in _NUDGE * np.eye(len(_CAUSES))]
         return (np.array(nudged) - self._log_times(setup, corrections, parts)).T / _NUDGE
-
-    def _log_error(self, measured: Measurement) -> float:
-        return math.log(measured.step_ms / sum(self._budget(measured.setup, self._corrections).values()))
 
     def _carried_to(self, setup: Setup) -> np.ndarray:
         """For each cause, the share of its correction that holds on this setup."""
@@ -148,6 +153,10 @@ class Predictor:
                 of_the_weights = of_the_gpu - {*LINKS, "attention", _WHOLE_STEP}
                 carried |= dict.fromkeys(of_the_weights, step_costs.CARRIED_TO_OTHER_KERNELS)
         return np.array(list(carried.values()))
+
+
+def _cause_of(part: str, setup: Setup) -> str:
+    return (setup.all_reduce_link or setup.link or "") if part == "comm" else part
 
 
 def _distance(one: Setup, other: Setup) -> float:

@@ -47,6 +47,8 @@ def decodes_without_graphs(run: LoadedRun, phase: Phase) -> bool:
 
 def stall_words(run: LoadedRun, cause: str, why: str) -> str | None:
     """What the trace's stalls of this cause cost; None if it has none."""
+    if not run.has_trace:
+        return None
     stalled = run.trace.steps[run.trace.steps["stall"] == cause]
     if stalled.empty:
         return None

@@ -167,7 +167,7 @@ class RunTrace:
     @functools.cached_property
     def phases(self) -> dict[str, Phase | None]:
         phases: dict[str, Phase | None] = dict.fromkeys(STEP_PHASES)
-        if self.steps.empty:
+        if not self.ranks or self.steps.empty:  # joining no ranks' steps would take a tenth of a second
             return phases
         activity = self.with_run_phase([table.host_activity for table in self.tables])
         for name, steps in self.steps.groupby("phase"):

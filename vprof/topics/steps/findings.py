@@ -126,6 +126,8 @@ def _waiting_for_other_hosts(run: LoadedRun, phase: Phase) -> str:
 
 
 def no_steps(run: LoadedRun) -> Finding | None:
+    if not run.has_trace:
+        return None
     return _no_step_timed(run) if len(run.trace.steps) else _no_step_found(run)
 
 
