@@ -185,6 +185,7 @@ LARGE_BATCH = 64
 WELL_BELOW_EXPECTED = 1.3  # times a healthy deployment's likely step; it must be outside the range too
 WORTH_A_CHANGE_PERCENT = 10  # more tokens/s, for a finding to advise it
 GOOD_ACCEPTANCE = 2.0  # tokens a step from two draft tokens: published runs reach 2.0 to 2.4
+TOO_SLOW_TO_CALIBRATE = 5  # times a healthy step; published runs with CUDA graphs reach 3.3
 MOST_CALIBRATION_LOADS = 8
 PROMPT_TOKENS_IN_A_STEP = 2048  # the fewest that vLLM's defaults allow
 # Of a benchmark's steps. With more, the median gap between tokens is longer than a decode step.

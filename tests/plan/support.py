@@ -49,11 +49,12 @@ def bench(folder, name="bench.json", concurrency=1, prompt=256, answer=256, **fi
     )
 
 
-def nccl_tests(folder, time_us):
+def nccl_tests(folder, time_us, hosts=()):
     rows = [f"{2**power} {2**power // 4} float sum -1 {time_us} 1 1 0 {time_us} 1 1 0" for power in range(3, 21)]
     head = [
         "# Collective test starting: all_reduce_perf",
         "# nThread 1 nGpus 1 minBytes 8 maxBytes 1048576 step: 2(factor) warmup iters: 5 iters: 20",
+        *(f"#  Rank  {rank} Group  0 Pid 7 on {host} device  0 [0x1] A GPU" for rank, host in enumerate(hosts)),
         "# size count type redop root time algbw busbw #wrong time algbw busbw #wrong",
     ]
     return write(folder, "nccl.txt", "\n".join([*head, *rows]))

@@ -64,6 +64,26 @@ def test_a_log_rules_causes_in_and_out(tmp_path, dense):
     assert finding(run, "below-expected").kind == "note"
 
 
+def test_a_log_that_shows_a_normal_server_puts_the_gap_in_how_the_rate_was_counted(tmp_path, dense):
+    run = vprof.load(dense, log(tmp_path, {1: 14}), gpu="GB10", rate=7)
+    still_open = {name for name, status in statuses(run).items() if status != "ruled out"}
+    assert still_open == {"prefill counted in the rate", "long prompts"}
+    assert (run.plan().calibrated_on, finding(run, "below-expected").expected_gain_percent) == ("the log", None)
+
+
+def test_a_link_given_as_tcp_comes_first_with_its_remedy_and_one_figure(dense):
+    run = vprof.load(dense, gpu="GB10", tp=2, link="tcp", rate=17)
+    first = run.summary().findings[0]
+    assert (first.id, "/dev/infiniband" in first.fix) == ("below-expected", True)
+    assert first.expected_gain_percent == pytest.approx(one(run, link="roce").gain_percent)
+
+
+@pytest.mark.parametrize(("link", "is_listed"), [(None, True), ("nvlink", False)])
+def test_an_nvlink_that_was_only_assumed_is_a_possible_cause(dense, link, is_listed):
+    run = vprof.load(dense, gpu="H200", tp=4, link=link, rate=100)
+    assert ("PCIe in place of NVLink" in statuses(run)) == is_listed
+
+
 def test_eager_mode_says_what_graphs_would_give(tmp_path, dense):
     run = vprof.load(dense, log(tmp_path, {1: 50}, settings="enforce_eager=True, "), gpu="H200")
     gain = one(run, eager=False).gain_percent
@@ -95,7 +115,7 @@ def test_speculation_is_not_offered_where_arithmetic_is_the_limit(dense):
 def test_a_normal_rate_is_promised_no_gain_up_to_the_ceiling(dense):
     rate = vprof.load(dense, gpu="B200", tp=4).summary().expected.tokens_per_s_per_request
     found = finding(vprof.load(dense, gpu="B200", tp=4, rate=rate), "below-ceiling")
-    assert (found.gain_percent, "That is usual" in found.text) == (None, True)
+    assert (found.gain_percent, "The speed is normal" in found.text) == (None, True)
 
 
 def test_scaling_estimates_with_the_plans_formula(tmp_path, dense):

@@ -92,7 +92,7 @@ def test_a_second_batch_size_fixes_how_many_experts_are_touched(evenness):
         predictor = Predictor([Measurement(setup("moe", batch=batch), truth[batch]) for batch in batches])
         return abs(predictor.predict(setup("moe", batch=32)).step_ms / truth[32] - 1)
 
-    assert error(1, 8) < error(1) / 2 > 0.03
+    assert error(1, 8) < 0.08 < 0.1 < error(1)
 
 
 def test_a_traces_parts_put_the_gap_where_it_is():
@@ -129,4 +129,4 @@ def test_the_tokens_that_8_gib_of_cache_hold(fields, tp, tokens):
 @pytest.mark.parametrize(("batch", "fits", "higher"), [(64, True, False), (72, True, True), (73, False, False)])
 def test_a_batch_fits_if_its_cache_does(batch, fits, higher):
     check = check_memory(setup(batch=batch, context=1024), 2 * GIB, Room(10 * GIB, 11 * GIB), CacheRules())
-    assert (check.fits, check.needs_higher_utilization, check.weights_fit) == (fits, higher, True)
+    assert (check.fits, check.needs_more_room, check.most_requests) == (fits, higher, 72)

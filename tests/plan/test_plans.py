@@ -9,7 +9,7 @@ import pytest
 
 import vprof
 from tests.logs.support import say
-from tests.plan.support import MOE, TOO_LARGE, bench, config, log, nccl_tests, one
+from tests.plan.support import DENSE, MOE, TOO_LARGE, bench, config, log, nccl_tests, one
 from tests.support.cli import vprof as command
 from tests.support.cli import vprof_json
 
@@ -114,7 +114,7 @@ def test_speculation_gains_nothing_at_the_acceptance_where_it_breaks_even(moe):
     run = vprof.load(moe, gpu="GB10", rate=30)
     stated = one(run, draft_tokens=2)
     assert (stated.acceptance, stated.gain_percent > 0) == (2.1, True)
-    assert "stated, not predicted" in stated.assumptions[0]
+    assert ("vprof assumes" in stated.assumptions[0], stated.label) == (True, "speculation, if 2.1 tokens a step")
     even = one(run, draft_tokens=2, acceptance=stated.break_even_acceptance)
     assert even.gain_percent == pytest.approx(0, abs=1e-6)
 
@@ -141,12 +141,45 @@ def test_a_model_that_is_too_large_is_offered_only_what_holds_it(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("change", "why"), [({"tp": 3}, "cannot split 32 attention heads"), ({"batch": 64, "context": 30_000}, "of cache")]
+    ("change", "why"),
+    [({"tp": 3}, "cannot split 32 attention heads"), ({"batch": 64, "context": 30_000}, "the rest would wait")],
 )
 def test_what_cannot_run_says_why_and_shows_no_rate(dense, change, why):
     plan = vprof.load(dense, gpu="GB10").plan(change)
     assert (plan.outcomes[0].fits, why in plan.outcomes[0].how) == (False, True)
+    assert (plan.outcomes[0].tokens_per_s, plan.outcomes[0].gain_percent) == (None, None)
     assert " no - - - " in " ".join(str(plan).split())
+
+
+def test_a_load_that_is_too_large_is_offered_the_batch_that_fits(dense):
+    run = vprof.load(dense, gpu="L40S", batch=64, context=8192)
+    (most,) = (option.batch for option in run.plan().outcomes if "batch" in option.change)
+    assert [one(run, batch=batch).fits for batch in (most, most + 1)] == [True, False]
+    assert f"This load does not fit on 1 x L40S. The KV cache has room for {most} requests" in str(run.plan())
+
+
+def test_only_sizes_at_which_vllm_starts_are_offered(tmp_path):
+    uneven = config(tmp_path, DENSE | {"num_attention_heads": 28, "num_key_value_heads": 4, "head_dim": 128}, "uneven")
+    assert [one(vprof.load(uneven, gpu="H200"), tp=tp).fits for tp in (4, 7, 28)] == [True, False, True]
+    in_blocks = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}
+    run = vprof.load(config(tmp_path, MOE | in_blocks | {"moe_intermediate_size": 768}), gpu="H200")
+    assert ["--enable-expert-parallel" in one(run, tp=tp).flags for tp in (2, 4)] == [False, True]
+
+
+def test_a_context_that_is_tried_is_known_and_is_held_against_the_limit(dense):
+    assumed, given = (one(vprof.load(dense, gpu="GB10", context=each), context=50_000) for each in (None, 1024))
+    assert (assumed.step_ms_high, assumed.flags) == (pytest.approx(given.step_ms_high), "--max-model-len 50000")
+
+
+def test_eager_mode_is_never_faster_than_graphs(dense):
+    eager, graphs = vprof.load(dense, gpu="L40S", rate=45).plan({"eager": True}, {"eager": False}).outcomes
+    assert eager.step_ms_low >= graphs.step_ms_low
+
+
+@pytest.mark.parametrize("rate", [1, 1e-300])
+def test_a_rate_far_below_any_published_one_is_not_calibrated_on(dense, rate):
+    slow, blind = (vprof.load(dense, gpu="GB10", rate=each).plan({"gpu": "B200"}) for each in (rate, None))
+    assert (slow.calibrated_on, slow.outcomes[0].gain_percent) == (None, blind.outcomes[0].gain_percent)
 
 
 def test_an_unknown_gpu_is_not_checked_for_memory(dense):
@@ -181,7 +214,7 @@ def test_an_eager_run_is_never_calibrated_on(tmp_path, dense):
 def test_a_rate_that_the_memory_cannot_deliver_is_not_used(dense):
     plan = vprof.load(dense, gpu="GB10", tp=1, rate=500).plan()
     assert (plan.calibrated_on, plan.expected) == (None, None)
-    assert "an input must be wrong" in plan.assumptions[0]
+    assert "an input must be wrong" in "".join(plan.not_used)
 
 
 @pytest.mark.parametrize(
@@ -199,7 +232,7 @@ def test_a_rate_that_the_memory_cannot_deliver_is_not_used(dense):
 def test_a_benchmark_is_used_only_where_it_shows_a_step(tmp_path, dense, figures, flags, step_ms):
     plan = vprof.load(dense, bench(tmp_path, **figures), gpu="GB10", tp=1, **flags).plan({"tp": 2})
     assert plan.baseline.measured_step_ms == pytest.approx(step_ms)
-    assert ("bench.json" in plan.assumptions[0]) == (step_ms is None)
+    assert ("bench.json" in "".join(plan.not_used)) == (step_ms is None)
 
 
 def test_benchmarks_of_several_servers_are_not_used(tmp_path, dense):
@@ -218,6 +251,15 @@ def test_nccl_tests_time_the_link_that_they_measured(tmp_path, dense, time_us, l
     tested, untested = (vprof.load(dense, *more, gpu="GB10", tp=1) for more in ([nccl_tests(tmp_path, time_us)], []))
     assert one(tested, tp=2, link=link).budget_ms["comm"] == pytest.approx(66 * time_us / 1000)
     assert one(tested, tp=2, link=other).step_ms == one(untested, tp=2, link=other).step_ms
+
+
+def test_nccl_tests_between_hosts_say_nothing_of_nvlink(tmp_path, dense):
+    test = nccl_tests(tmp_path, 20, hosts=("one", "other"))
+    command("export", dense, test, "-o", tmp_path / "run.sqlite")
+    for inputs in ([dense, test], [tmp_path / "run.sqlite"]):
+        run = vprof.load(*inputs, gpu="H200", tp=2)
+        assert run.plan().baseline.step_ms == vprof.load(dense, gpu="H200", tp=2).plan().baseline.step_ms
+        assert one(run, tp=2, nodes=2).budget_ms["comm"] == pytest.approx(66 * 0.02)
 
 
 def test_a_trace_calibrates_each_part(samples):
@@ -246,7 +288,11 @@ def test_numbers_from_a_dataframe_are_taken(dense):
     [
         ("tp", "KEY=VALUE"),
         ("tp=2,tp=4", "gives tp twice"),
-        ("ep=2", "takes the keys"),
+        ("ep=2", "Measure it"),
+        ("colour=red", "takes the keys"),
+        ("tp=2,link=nvlink", "roce or tcp"),
+        ("gpu=H200,tp=4,nodes=3", "dealt evenly"),
+        ("gpu=H100", 'Choose gpu="H100 SXM"'),
         ("tp=0", "whole number from 1"),
         ("batch=1.5", "whole number"),
         ("context=nan", "whole number"),
@@ -256,7 +302,7 @@ def test_numbers_from_a_dataframe_are_taken(dense):
         ("gpu=Abacus", "not known"),
         ("model=/no/such", "there is none"),
         ("draft_tokens=1,acceptance=2.5", "at most 2"),
-        ("tp=2,nodes=1", "one GB10 in each"),
+        ("tp=2,nodes=1", "a machine has one GB10"),
         ("tp=2,nodes=4", "cannot be"),
     ],
 )

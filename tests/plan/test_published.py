@@ -76,6 +76,11 @@ def test_graphs_are_predicted_from_a_real_eager_trace(corpus):
     assert graphs.tokens_per_s_per_request_low < 79.6 < graphs.tokens_per_s_per_request_high
 
 
+def test_a_real_trace_without_graphs_or_markers_is_not_calibrated_on(corpus):
+    (trace,) = (corpus / "torch").glob("transformers-3060*")
+    assert vprof.load(trace, corpus / "models/Qwen2.5-1.5B", rate=24.6).plan({"batch": 4}).calibrated_on is None
+
+
 def test_scaling_predicts_a_real_fourth_gpu(corpus):
     results = [corpus / f"bench/qwen27b-a100/tp{size}-concurrency1.json" for size in (1, 2)]
     flags = ["--tp-sizes", "1,2", "--gpu", "A100 PCIe 80GB", "--model", corpus / "models/Qwen3.5-27B"]

@@ -19,9 +19,9 @@ _RUNS_MXFP4 = re.compile(r"\bMI35\dX", re.IGNORECASE)
 _RUNS_FP8 = re.compile(rf"{_BLACKWELL}|\bG?H\d{{2,3}}|\bL(4|20|40S?)\b|RTX ?40[5-9]0|\bAda\b|\bMI3\d\d", re.IGNORECASE)
 _TOO_OLD_FOR_AWQ = re.compile(r"\b[VP]100", re.IGNORECASE)
 
-_ALONE_IN_ITS_MACHINE = re.compile(r"GB10\b|Thor|GH200|8060S")
+_ALONE_IN_ITS_MACHINE = re.compile(r"GB10\b|Thor|8060S")
 # AMD's Infinity Fabric counts as NVLink.
-_USUALLY_ON_NVLINK = re.compile(r"SXM|\bG?B[23]00|\bH200?\b|\bMI3")
+_USUALLY_ON_NVLINK = re.compile(r"SXM|\bG?B[23]00|\bG?H200?\b|\bMI3")
 
 
 def memory_sizes_gib(gpu: Gpu, given_name: str) -> list[float]:

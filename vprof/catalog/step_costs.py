@@ -67,6 +67,7 @@ STEP_COSTS = StepCosts(
 # chosen, not fitted; the benchmark checks how many measurements the ranges hold.
 COST_SPREADS = {
     "weight_read_share": 0.06,
+    "cache_read_share": 0.15,
     "arithmetic_share": 0.4,
     "kernel_us": 0.2,
     "token_us": 0.7,
@@ -76,9 +77,17 @@ COST_SPREADS = {
     "launch_us": 0.6,
 }
 # The same for one part of the step alone, whose kernels may be better or worse than the others.
-PART_SPREADS = {"gemm": 0.05, "lm_head": 0.1, "moe": 0.25, "attention": 0.2, "comm": 0.3, "drafting": 0.4, "other": 0.2}
+PART_SPREADS = {
+    "gemm": 0.05,
+    "lm_head": 0.1,
+    "moe": 0.25,
+    "attention": 0.15,
+    "comm": 0.3,
+    "drafting": 0.4,
+    "other": 0.2,
+}
 WHOLE_STEP_SPREAD = 0.03
-UNKNOWN_CONTEXT_SPREAD = 0.8  # for attention, where the context is assumed
+UNKNOWN_CONTEXT_SPREAD = 0.8  # in place of that of cache_read_share, where the context is assumed
 FORMULA_SPREAD = 0.05  # for what the formula leaves out, and no measurement can correct
 MEASUREMENT_SPREAD = 0.02  # between two measurements of one deployment
 # The share of what a measurement shows that still holds on another GPU, or with other weights: the kernels differ.

@@ -36,7 +36,7 @@ class Shared:
     window: Annotated[str | None, _option("A:B", "Only these seconds, counted from the first GPU operation.")] = None
     step_range: Annotated[str | None, _option("REGEX", "The NVTX ranges that are steps.")] = None
     batch: Annotated[int | None, _option("N", "Requests decoded together.")] = None
-    context: Annotated[int | None, _option("TOKENS", "Tokens already in each request, for the ceiling.")] = None
+    context: Annotated[int | None, _option("TOKENS", "Tokens already in each request.")] = None
     acceptance: Annotated[float | None, _option("N", "Mean acceptance length, under speculation.")] = None
     gpu: Annotated[str | None, _option("NAME", "The GPU, such as GB10.")] = None
     bandwidth: Annotated[float | None, _option("GB/s", "One GPU's memory bandwidth.")] = None

@@ -15,6 +15,7 @@ _CONCURRENCY = re.compile(r"Maximum concurrency for [\d,]+ tokens per request: (
 @dataclass(frozen=True)
 class LoggedMemory:
     cache_gib: float | None  # that vLLM gave the KV cache, on the rank that had least
+    is_fixed: bool  # by --kv-cache-memory-bytes
     utilization: float | None  # --gpu-memory-utilization
     max_model_len: int | None
     longest_requests: float | None  # how many of that length the cache holds
@@ -25,6 +26,7 @@ def logged_memory(start_log: StartLog) -> LoggedMemory:
     utilization = given.get("gpu_memory_utilization", "")
     return LoggedMemory(
         _least(start_log, LineKind.KV_MEMORY, _CACHE_GIB),
+        given.get("kv_cache_memory_bytes", "None") != "None",
         float(utilization) if re.fullmatch(r"0\.\d+|1\.0", utilization) else None,
         count(given.get("max_seq_len")) or count(given.get("max_model_len")),
         _least(start_log, LineKind.KV_SIZED, _CONCURRENCY),

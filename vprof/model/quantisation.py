@@ -37,6 +37,12 @@ def is_quantised(config: Config) -> bool:
     return bool(_settings(config).fields)
 
 
+def quantisation_block(config: Config) -> int | None:
+    """The side of the square blocks that share a scale, in an FP8 checkpoint that has such."""
+    sides = _settings(config).items("weight_block_size")
+    return sides[0] if sides and type(sides[0]) is int and sides[0] > 1 else None
+
+
 def configured_kv_name(config: Config) -> str | None:
     """The KV cache's type, where the checkpoint asks for one."""
     settings = _settings(config)

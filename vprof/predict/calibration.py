@@ -26,6 +26,7 @@ from vprof.predict.setup import Setup
 from vprof.predict.step_time import Budget, step_budget
 
 _WHOLE_STEP = "whole step"
+_CONTEXT = "cache_read_share"  # a context that is longer than was assumed looks like slower reading
 # Each link is a cause of its own: a slow TCP run says nothing of RDMA.
 _PARTS = {part: spread for part, spread in PART_SPREADS.items() if part != "comm"}
 _SPREADS = {**COST_SPREADS, **_PARTS, **dict.fromkeys(LINKS, PART_SPREADS["comm"])}
@@ -61,18 +62,19 @@ class Predictor:
         self,
         measurements: Sequence[Measurement] = (),
         tested: TestedLink | None = None,
-        knows_context: bool = True,
+        assumed_context: int | None = None,
         costs: StepCosts = STEP_COSTS,
     ) -> None:
         self._measurements, self._tested, self._costs = measurements, tested, costs
+        self._assumed_context = assumed_context
         self._corrections = np.zeros(len(_CAUSES))
-        spreads = _SPREADS | ({} if knows_context else {"attention": step_costs.UNKNOWN_CONTEXT_SPREAD})
+        spreads = _SPREADS | ({_CONTEXT: step_costs.UNKNOWN_CONTEXT_SPREAD} if assumed_context else {})
         gaps = {part: abs(error) for part, error in self._log_errors(measurements[0]).items()} if measurements else {}
         # Where each part was timed, only the gap that they all share is of unknown cause. The rest is each part's own.
         self._gap = min(gaps.values(), default=0)
         spreads[_WHOLE_STEP] = math.hypot(step_costs.WHOLE_STEP_SPREAD, _UNKNOWN_CAUSE_SHARE * self._gap)
         for part in gaps.keys() - {_WHOLE_STEP, "other"}:
-            cause = _cause_of(part, measurements[0].setup)
+            cause = _CONTEXT if part == "attention" and assumed_context else _cause_of(part, measurements[0].setup)
             spreads[cause] = max(spreads[cause], gaps[part])
         self._spreads = np.array([spreads[cause] for cause in _CAUSES])
         self._covariance = np.diag(self._spreads**2)
@@ -85,7 +87,10 @@ class Predictor:
         slopes = self._slopes(setup, carried * self._corrections, [_WHOLE_STEP])[0]
         # What does not carry over is as unknown as it was before any measurement.
         variance = (carried * slopes) @ self._covariance @ (carried * slopes)
-        variance += np.sum((1 - carried**2) * (slopes * self._spreads) ** 2) + step_costs.FORMULA_SPREAD**2
+        spreads = self._spreads.copy()
+        if self._knows_the_context_better(setup):
+            spreads[_CAUSES.index(_CONTEXT)] = _SPREADS[_CONTEXT]
+        variance += np.sum((1 - carried**2) * (slopes * spreads) ** 2) + step_costs.FORMULA_SPREAD**2
 
         if self._measurements:
             # The corrections fit several measurements only nearly, and a setup that was measured must come out so.
@@ -98,7 +103,14 @@ class Predictor:
             variance += (_UNKNOWN_CAUSE_SHARE * self._gap * change) ** 2
 
         step_ms, factor = sum(budget.values()), math.exp(_NINE_IN_TEN * math.sqrt(variance))
-        return Prediction(step_ms, step_ms / factor, step_ms * factor, budget)
+        low_ms = step_ms / factor
+        if setup.eager:  # however fast the host, the GPU has its work to do
+            low_ms = max(low_ms, self.predict(replace(setup, eager=False)).low_ms)
+        return Prediction(step_ms, low_ms, step_ms * factor, budget)
+
+    def _knows_the_context_better(self, setup: Setup) -> bool:
+        """A correction that makes up for an assumed context does not hold for one that is given."""
+        return self._assumed_context not in (None, setup.context)
 
     def _calibrate(self) -> None:
         prior, limit = self._covariance, _MOST_SPREADS * self._spreads
@@ -150,8 +162,10 @@ class Predictor:
                 carried |= dict.fromkeys(of_the_gpu, step_costs.CARRIED_TO_OTHER_KERNELS)
             elif setup.holding.shard.storage.sizes != measured.holding.shard.storage.sizes:
                 # An unknown cause stays: else a slow run would seem to be mended by any other checkpoint.
-                of_the_weights = of_the_gpu - {*LINKS, "attention", _WHOLE_STEP}
+                of_the_weights = of_the_gpu - {*LINKS, "attention", _CONTEXT, _WHOLE_STEP}
                 carried |= dict.fromkeys(of_the_weights, step_costs.CARRIED_TO_OTHER_KERNELS)
+        if self._knows_the_context_better(setup):
+            carried[_CONTEXT] = 0
         return np.array(list(carried.values()))
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from vprof.catalog.machines import usual_link_in_a_machine
 from vprof.catalog.step_costs import STEP_COSTS, StepCosts
 from vprof.predict.setup import NETWORKS, Setup
 from vprof.tables.bench import LinkTest
@@ -34,26 +35,33 @@ class TestedLink:
 def tested_link(tests: Sequence[LinkTest], setup: Setup) -> TestedLink | None:
     """The best time for each size, in the tests with as many ranks as this setup has, or else the fewest.
 
-    A test does not name its link. It is taken to be the one that so many of these GPUs would use, and between
-    machines its latency shows whether that was RDMA or TCP.
+    A test does not name its link. On one host it is the link that these GPUs have there, and between hosts its
+    latency shows whether that was RDMA or TCP.
     """
-    own_ranks, best_us = max(setup.tp, 2), dict[int, dict[float, float]]()
+    own_ranks = max(setup.tp, 2)
+    curves: dict[tuple[int, bool], dict[float, float]] = {}  # by ranks, and whether they were on several hosts
     for test in tests:
-        rows = test.sizes[(test.sizes["operation"] == "all_reduce") & (test.sizes["bytes"] > 0)]
-        for ranks, size, time_us in zip(rows["ranks"].fillna(own_ranks), rows["bytes"], rows["time_us"], strict=True):
-            if ranks > 1 and time_us > 0:
-                curve = best_us.setdefault(int(ranks), {})
-                curve[size] = min(time_us, curve.get(size, math.inf))
-    usable = [ranks for ranks, curve in best_us.items() if min(curve) <= _LARGEST_FIRST_SIZE]
+        rows = test.sizes[test.sizes["operation"] == "all_reduce"].fillna({"ranks": own_ranks})
+        for row in rows[rows["ranks"] > 1].itertuples():
+            spans_hosts = test.hosts > 1 if test.hosts else _usual_link(setup, int(row.ranks)) in NETWORKS
+            curve = curves.setdefault((int(row.ranks), bool(spans_hosts)), {})
+            curve[row.bytes] = min(row.time_us, curve.get(row.bytes, math.inf))
+    usable = [key for key, curve in curves.items() if min(curve) <= _LARGEST_FIRST_SIZE]
     if not usable:
         return None
-    ranks = own_ranks if own_ranks in usable else min(usable)
-    sizes, times_us = zip(*sorted(best_us[ranks].items()), strict=True)
-    link = (setup if ranks == setup.tp else setup.holding_with(tp=ranks).placed(None, None)).all_reduce_link
-    if link in NETWORKS:
+    own = (own_ranks, _usual_link(setup, own_ranks) in NETWORKS)
+    ranks, spans_hosts = own if own in usable else min(usable)
+    sizes, times_us = zip(*sorted(curves[ranks, spans_hosts].items()), strict=True)
+    if spans_hosts:
         between_us = math.sqrt(STEP_COSTS.roce_us * STEP_COSTS.tcp_us) * math.log2(ranks)
         link = "roce" if min(times_us) < between_us else "tcp"
-    return TestedLink(link or "", ranks, sizes, times_us)
+    else:
+        link = setup.link if setup.link and setup.link not in NETWORKS else usual_link_in_a_machine(setup.hardware.name)
+    return TestedLink(link, ranks, sizes, times_us)
+
+
+def _usual_link(setup: Setup, ranks: int) -> str | None:
+    return (setup if ranks == setup.tp else setup.holding_with(tp=ranks).placed(None, None)).all_reduce_link
 
 
 def all_reduce_us(setup: Setup, size: float, costs: StepCosts, tested: TestedLink | None) -> float:

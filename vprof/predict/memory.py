@@ -21,6 +21,7 @@ class Room:
 
     granted: float  # at the server's --gpu-memory-utilization
     most: float  # at the highest that is safe
+    is_fixed: bool = False  # the server was given the cache's size in bytes, and ignores its utilization
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,8 @@ class MemoryCheck:
     cache_bytes: float  # that the batch needs
     room: Room
     kv_cache_tokens: int  # that the room left holds, in requests of the greatest length
+    most_requests: int  # of the setup's context, with the most room
+    allowed_length: int | None  # of a request: by the server, or else by the model
     shorter_length: int | None  # a --max-model-len that fits, where vLLM would refuse to start with the present one
 
     @property
@@ -54,7 +57,7 @@ class MemoryCheck:
         return self.weights_bytes + self.cache_bytes <= self.room.most
 
     @property
-    def needs_higher_utilization(self) -> bool:
+    def needs_more_room(self) -> bool:
         return self.fits and self.weights_bytes + self.cache_bytes > self.room.granted
 
 
@@ -67,19 +70,21 @@ def weights_bytes(setup: Setup) -> float:
 
 def check_memory(setup: Setup, weights: float, room: Room, rules: CacheRules) -> MemoryCheck:
     # Only one request at a time takes up all of a step's tokens.
-    others = (setup.batch - 1) * rules.padding * _cache_bytes(setup, setup.context, in_flight=0)
-    cache = others + request_bytes(setup, setup.context, rules)
+    first = request_bytes(setup, setup.context, rules)
+    further = rules.padding * _cache_bytes(setup, setup.context, in_flight=0)
+    cache = first + (setup.batch - 1) * further
+    most_requests = max(1 + math.floor((room.most - weights - first) / further), 0)
     left = max((room.granted if weights + cache <= room.granted else room.most) - weights, 0)
 
-    longest = rules.longest_request or setup.holding.model.config.size("max_position_embeddings") or setup.context
-    longest = max(longest, setup.context)
+    allowed = rules.longest_request or setup.holding.model.config.size("max_position_embeddings")
+    longest = max(allowed or 0, setup.context)
     requests = left / request_bytes(setup, longest, rules)
     shorter = None
     if requests < 1:
         lengths = (2**power for power in range(int(math.log2(longest)), 0, -1))
         fitting = (length for length in lengths if request_bytes(setup, length, rules) <= _LENGTH_MARGIN * left)
         shorter = max(next(fitting, 0), setup.context)
-    return MemoryCheck(weights, cache, room, round(requests * longest), shorter)
+    return MemoryCheck(weights, cache, room, round(requests * longest), most_requests, allowed, shorter)
 
 
 def request_bytes(setup: Setup, length: int, rules: CacheRules) -> float:

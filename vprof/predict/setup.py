@@ -6,10 +6,13 @@ from functools import lru_cache
 
 from vprof.catalog.machines import GPUS_IN_A_SERVER, is_alone_in_its_machine, usual_link_in_a_machine
 from vprof.deployment import Deployment, Origin
+from vprof.model.architecture import lay_out
 from vprof.model.attention import HEADS
 from vprof.model.hardware import Hardware
+from vprof.model.layout import ANY_NUMBER
 from vprof.model.shard import Shard, shard_of
 from vprof.model.traffic import verified_tokens
+from vprof.phrases import counted
 from vprof.tables.model import Model
 
 ASSUMED_CONTEXT = 1024  # tokens
@@ -36,8 +39,10 @@ class Holding:
 
     @property
     def has_valid_tp(self) -> bool:
-        """Whether vLLM can deal the attention heads evenly among the ranks."""
-        return self.model.config.need(*HEADS) % self.tp == 0
+        """Whether vLLM can deal the attention heads evenly among the ranks, and deal or copy the KV heads."""
+        kv_heads = {weight.most_ways for weight in lay_out(self.model).weights} - {ANY_NUMBER}
+        deals_kv_heads = all(heads % self.tp == 0 or self.tp % heads == 0 for heads in kv_heads)
+        return deals_kv_heads and self.model.config.need(*HEADS) % self.tp == 0
 
 
 @lru_cache(maxsize=64)
@@ -78,6 +83,18 @@ class Setup:
         if self.link in NETWORKS and self.nodes > 1 and self.tp <= self.gpus // self.nodes:
             return usual_link_in_a_machine(self.hardware.name)
         return self.link
+
+    @property
+    def why_impossible(self) -> str | None:
+        """What is wrong with the way that its GPUs are placed."""
+        gpu, gpus, nodes = self.hardware.name, counted(self.gpus, "GPU"), counted(self.nodes, "node")
+        if self.nodes > self.gpus:
+            return f"{gpus} cannot be on {nodes}"
+        if is_alone_in_its_machine(gpu) and self.nodes < self.gpus:
+            return f"{gpus} cannot be on {nodes}, as a machine has one {gpu}"
+        if is_alone_in_its_machine(gpu) and self.link and self.link not in NETWORKS:
+            return f"a machine has one {gpu}, so the link between them is roce or tcp"
+        return None
 
     def holding_with(self, **fields: object) -> "Setup":
         return replace(self, holding=replace(self.holding, **fields))  # type: ignore[arg-type]

@@ -20,7 +20,7 @@ _OPERATIONS = {
     "sendrecv": "send_recv",
 }
 _PROGRAM = re.compile(r"\b(\w{1,20})_perf(?:_mpi)?\b")
-_DEVICE = re.compile(r"#\s*Rank\s+(\d+)\s+(?:Group\s+0\s+)?Pid")
+_DEVICE = re.compile(r"#\s*Rank\s+(\d+)\s+(?:Group\s+0\s+)?Pid(?:\s+\d+\s+on\s+(\S+))?")
 _LAUNCHER_PREFIX = re.compile(r"\[\d+,\d+\]<stdout>:|\s*\d+: ")  # mpirun --tag-output, srun --label
 
 
@@ -38,7 +38,7 @@ def looks_like_nccl_tests(head: str) -> bool:
 
 
 def read_nccl_tests(source: Source) -> LinkTest:
-    tests = [_Test()]
+    tests, hosts = [_Test()], set()
     for whole_line in source.read_text(_LIMIT_BYTES, "nccl-tests output").splitlines():
         prefix = _LAUNCHER_PREFIX.match(whole_line)
         line = whole_line[prefix.end() if prefix else 0 :].strip()
@@ -50,6 +50,7 @@ def read_nccl_tests(source: Source) -> LinkTest:
             tests[-1].operation = _OPERATIONS.get(program[1], "unknown")
         elif device:
             tests[-1].ranks.add(device[1])
+            hosts.add(device[2])
         elif columns:
             tests[-1].columns = columns
         elif tests[-1].columns:
@@ -57,7 +58,8 @@ def read_nccl_tests(source: Source) -> LinkTest:
     rows = [row for test in tests for row in _sizes(test)]
     if not rows:
         raise source.error("this nccl-tests run measured no size. Look in it for an error, and run it again.")
-    return LinkTest(source.label, pd.DataFrame(rows, columns=list(LINK_SIZES)).astype(LINK_SIZES))
+    sizes = pd.DataFrame(rows, columns=list(LINK_SIZES)).astype(LINK_SIZES)
+    return LinkTest(source.label, sizes, len(hosts - {None}) or None)
 
 
 def _columns(line: str) -> list[str]:

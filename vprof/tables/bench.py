@@ -36,3 +36,4 @@ LINK_SIZES = {
 class LinkTest:
     label: str
     sizes: pd.DataFrame  # LINK_SIZES, in the file's order
+    hosts: int | None = None  # that its list of devices names

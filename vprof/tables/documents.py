@@ -79,7 +79,10 @@ class Documents:
                 KernelTable(about["file"], _typed(rows, KERNEL_SUMS), _whole(about["rank"]), int(about["unlisted_ns"]))
                 for rows, about in each("kernel_tables")
             ],
-            [LinkTest(about["file"], _typed(rows, LINK_SIZES)) for rows, about in each("link_tests")],
+            [
+                LinkTest(about["file"], _typed(rows, LINK_SIZES), _whole(about["hosts"]))
+                for rows, about in each("link_tests")
+            ],
             [_bench(about) for _, about in each("benchmarks")],
         )
 
@@ -102,7 +105,7 @@ def _tables(item: Document) -> dict[str, pd.DataFrame]:
         case KernelTable():
             return {"kernel_tables": item.kernels.assign(rank=item.rank, unlisted_ns=item.unlisted_ns)}
         case LinkTest():
-            return {"link_tests": item.sizes}
+            return {"link_tests": item.sizes.assign(hosts=item.hosts)}
         case Bench():
             return {"benchmarks": pd.DataFrame([vars(item)]).drop(columns="label")}
 

@@ -62,6 +62,7 @@ _ADDED: dict[str, str] = {
     "steps": "damage:text replica",
     "kernels": "layer op:text shapes:text block_size registers",
     "nvtx": "shapes:text",
+    "link_tests": "hosts",
     "benchmarks": "median_itl_ms:real",
     "python_functions": f"{_EVENT} thread process",
 }

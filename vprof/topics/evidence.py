@@ -39,10 +39,10 @@ def in_server_log(judge: Callable[[LoadedRun, StartLog], Finding | None]) -> Cal
     return rule
 
 
-def decodes_without_graphs(run: LoadedRun, phase: Phase) -> bool:
+def runs_without_graphs(run: LoadedRun, phase: Phase) -> bool:
     # Without the API's calls, a graph's kernels look like any others.
     launches_known = run.health.launches.launched and run.health.idle_is_real
-    return bool(phase.name == "decode" and phase.budget_ms and launches_known and not phase.graph_launches_per_step)
+    return bool(phase.budget_ms and launches_known and not phase.graph_launches_per_step)
 
 
 def stall_words(run: LoadedRun, cause: str, why: str) -> str | None:

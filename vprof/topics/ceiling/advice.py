@@ -15,7 +15,7 @@ DRAFT_TOKENS_TO_TRY = 2
 
 @dataclass(frozen=True)
 class Outlook:
-    """What `vprof plan` predicts, in sentences. Batching and speculation have none where they would not help."""
+    """What `vprof plan` predicts, in sentences. A change that would not help has none."""
 
     is_normal: bool  # a healthy deployment would be no faster
     smaller_weights: str
@@ -26,7 +26,8 @@ class Outlook:
 def ways_to_raise(ceiling: Ceiling, outlook: Outlook | None) -> list[str]:
     """With no prediction, batching and speculation are taken to help until arithmetic may be the limit."""
     has_room = ceiling.batch < thresholds.LARGE_BATCH
-    ways = [f"Fewer bytes: {'; or '.join(_fewer_bytes(ceiling))}. {outlook.smaller_weights if outlook else ''}".strip()]
+    fewer_bytes = "; or ".join(_fewer_bytes(ceiling, outlook))
+    ways = [f"Fewer bytes: {fewer_bytes}. {outlook.smaller_weights if outlook else ''}".strip()]
     if outlook.batching if outlook else has_room:
         shared = "the weights other than experts" if ceiling.is_moe else "the weights"
         gain = f". {outlook.batching}" if outlook else ", so tokens/s in all rises, though not per request."
@@ -52,18 +53,24 @@ def _speculation(ceiling: Ceiling, gain: str) -> list[str]:
     return [f"{idea}, if {engine} offers that.{gain}"]
 
 
-def _fewer_bytes(ceiling: Ceiling) -> list[str]:
+def _fewer_bytes(ceiling: Ceiling, outlook: Outlook | None) -> list[str]:
     quantised, parts = ceiling.quantised_tokens_per_s_per_request, ceiling.parts.set_index("part")
     formats = ", ".join(four_bit_formats(ceiling.gpu))
     ways = []
     if quantised is None:
         ways.append(f"a 4-bit checkpoint ({formats}), if this is not one")
-    elif quantised >= thresholds.WORTH_QUANTISING * ceiling.tokens_per_s_per_request:
+    elif quantised >= thresholds.WORTH_QUANTISING * ceiling.tokens_per_s_per_request and (
+        not outlook or outlook.smaller_weights
+    ):
         wide = parts[(parts["row"] != "attention") & ~parts["dtype"].str.fullmatch(r"\w*(FP?4|INT[1-4])")]
         named = listed(wide.index[wide["share"] >= thresholds.WORTH_NAMING_FOR_4_BITS]) or "remaining weights"
         way = f"a checkpoint with the {named} in 4 bits ({formats})"
         # A ceiling from the fewest bytes is far from any real rate, and would read as a promise.
-        ways.append(way if ceiling.basis == "fewest" else f"{way}, for a ceiling of {figure(quantised)} {ceiling.unit}")
+        ways.append(
+            way
+            if outlook or ceiling.basis == "fewest"
+            else f"{way}, for a ceiling of {figure(quantised)} {ceiling.unit}"
+        )
     likely_share = parts["likely_bytes"] / ceiling.likely_bytes_per_step
     if likely_share.get(KV_CACHE, 0) >= thresholds.WORTH_NAMING:
         if str(parts["dtype"][KV_CACHE]).startswith(("BF16", "FP16")) and runs_fp8(ceiling.gpu):

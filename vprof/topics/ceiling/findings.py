@@ -28,7 +28,10 @@ def ceiling_finding(ceiling: Ceiling, outlook: Outlook | None = None) -> Finding
         return None
     if outlook and outlook.is_normal and not ceiling.is_traced:
         # Nobody reaches the nominal bandwidth, so the rest of the way to it is no gain to offer.
-        text = f"{below.text} That is usual: kernels get less than the nominal bandwidth, and each adds a fixed time."
+        text = (
+            f"The speed is normal: {_standing(ceiling)}, which nobody reaches. Kernels get less than the nominal "
+            "bandwidth, and each adds a fixed time."
+        )
         first, *rest = how_to_record(ceiling.deployment)
         fix = [
             "What helps is more tokens for each byte read:",

@@ -55,7 +55,8 @@ def _plan(planner: Planner, outcomes: list[Outcome]) -> Plan:
         expected=expected_of(planner.run),
         calibrated_on=evidence_words(evidence) if planner.is_calibrated else None,
         options=options.astype({"kv_cache_tokens": "Int64"}),
-        assumptions=[*planner.run.sifted.notes, *planner.why_not_calibrated, *_assumptions(planner), _NOT_PREDICTED],
+        not_used=planner.not_used,
+        assumptions=[*planner.run.sifted.notes, *_assumptions(planner), _NOT_PREDICTED],
         outcomes=outcomes,
         now=now,
     )

@@ -21,6 +21,10 @@ def sensible_options(planner: Planner) -> list[Outcome]:
     setup = planner.setup
     if planner.now.step_ms is None:
         changes = [*_enough_gpus(planner), *(each for each in smaller_weights(setup) if planner.option(each).fits)]
+    elif planner.now.fits is False:
+        check = planner.capacity.check(setup)
+        fewer: list[Change] = [{"batch": check.most_requests}] if check and check.most_requests else []
+        changes = [*fewer, *_gpus(setup), *smaller_weights(setup), *_smaller_cache(setup)]
     else:
         changes = [*_gpus(setup), *smaller_weights(setup), *_smaller_cache(setup), *more_requests(setup)]
         changes += speculation(setup)
@@ -59,7 +63,7 @@ def _placed(setup: Setup, tp: int, pp: int) -> Change:
 
 
 def _enough_gpus(planner: Planner) -> list[Change]:
-    """For a model that does not fit: the fewest GPUs that hold it, split in either way."""
+    """For a model that cannot start: the fewest GPUs that hold it, split in either way."""
     setup, gpus = planner.setup, 2
     in_a_group = _MOST_GPUS if is_alone_in_its_machine(setup.hardware.name) else GPUS_IN_A_SERVER
     while gpus <= _MOST_GPUS:

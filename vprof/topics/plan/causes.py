@@ -10,11 +10,13 @@ from vprof.deployment import Origin
 from vprof.phrases import RECORD_COMMAND, counted, figure, listed, milliseconds
 from vprof.predict.setup import NETWORKS, Setup
 from vprof.predict.step_time import step_budget
-from vprof.topics.advice import takes_vllm_flags
+from vprof.topics.advice import for_engine, takes_vllm_flags
 from vprof.topics.kernels.findings import deepgemm_disabled, marlin_fallback, untuned_kernels
 from vprof.topics.ops.traced import main_phase_ops
+from vprof.topics.plan.describe import USE_RDMA
 from vprof.topics.plan.planner import Planner
 from vprof.topics.plan.result import Cause, Status
+from vprof.topics.plan.words import rate_words
 from vprof.topics.rate import FROM_THE_FLAG, FROM_THE_TRACE
 
 _ORDER: tuple[Status, ...] = ("confirmed", "suspected", "possible", "ruled out")
@@ -38,6 +40,10 @@ class _Case:
     def is_traced(self) -> bool:
         return self.planner.evidence.source == FROM_THE_TRACE
 
+    @property
+    def source(self) -> str | None:
+        return FROM_THE_FLAG if self.planner.evidence.given_step_ms else self.planner.evidence.source
+
     def shows(self, field: str) -> bool:
         """Whether an input or a flag gave this field of the deployment."""
         return self.planner.run.deployment.sources.get(field) not in (None, Origin.ASSUMED)
@@ -55,11 +61,18 @@ class _Case:
         return Cause(name, status, because, explains_ms, share, supposing, command, look_for)
 
 
-def causes_of(planner: Planner, healthy: Setup) -> list[Cause]:
+def causes_of(planner: Planner, healthy: Setup, measured_ms: float) -> list[Cause]:
     """Those that the inputs show first, and then by how much each could explain."""
-    healthy_ms = planner.blind.predict(healthy).step_ms
-    case = _Case(planner, healthy, healthy_ms, (planner.evidence.step_ms or healthy_ms) - healthy_ms)
-    causes = [cause for judge in _JUDGES if (cause := judge(case))]
+    evidence, predicted = planner.evidence, planner.blind.predict(healthy)
+    case = _Case(planner, healthy, predicted.step_ms, measured_ms - predicted.step_ms)
+    of_the_server, of_the_count = ([cause for judge in judges if (cause := judge(case))] for judges in _JUDGES)
+    if evidence.given_step_ms and evidence.step_ms and evidence.step_ms <= predicted.high_ms:
+        normal = f"{evidence.source} shows the server decoding at a normal {rate_words(planner.now)}"
+        of_the_server = [
+            replace(cause, status="ruled out", because=normal, explains_ms=None, explains_share=None)
+            for cause in of_the_server
+        ]
+    causes = [*of_the_server, *of_the_count]
     return sorted(causes, key=lambda cause: (_ORDER.index(cause.status), -(cause.explains_share or 0)))
 
 
@@ -73,7 +86,9 @@ def _eager_mode(case: _Case) -> Cause:
     # Hosts differ several times over, so this is the slow end of their range.
     slowest_ms = case.planner.blind.predict(replace(case.healthy, eager=True)).high_ms
     usual_range_ms = case.planner.blind.predict(case.healthy).high_ms
-    return case.cause("eager mode", shown, slowest_ms - usual_range_ms, "", test)
+    cause = case.cause("eager mode", shown, slowest_ms - usual_range_ms, "", test)
+    remedy = for_engine(case.planner.run, vllm="Remove --enforce-eager.", other="Turn CUDA graphs on.")
+    return replace(cause, remedy=remedy) if cause.status == "confirmed" else cause
 
 
 def _tcp(case: _Case) -> Cause:
@@ -86,7 +101,17 @@ def _tcp(case: _Case) -> Cause:
     elif case.shows("link"):
         shown = ("ruled out", "the run uses RDMA")
     test = ("NCCL_DEBUG=INFO vllm serve MODEL ... 2>&1 | grep 'via NET/'", "NET/Socket, where NET/IB should be")
-    return case.cause("NCCL on TCP", shown, case.extra_ms(replace(case.healthy, link="tcp")), "", test)
+    cause = case.cause("NCCL on TCP", shown, case.extra_ms(replace(case.healthy, link="tcp")), "", test)
+    return replace(cause, remedy=USE_RDMA) if cause.status == "confirmed" else cause
+
+
+def _no_nvlink(case: _Case) -> Cause | None:
+    if case.healthy.link != "nvlink" or case.shows("link"):
+        return None
+    test = ("nvidia-smi topo -m", "anything but NV between two of the GPUs, and then pass --link pcie")
+    return case.cause(
+        "PCIe in place of NVLink", ("possible", ""), case.extra_ms(replace(case.healthy, link="pcie")), "", test
+    )
 
 
 def _slow_kernels(case: _Case) -> Cause:
@@ -137,7 +162,7 @@ def _waiting(case: _Case) -> Cause | None:
 
 
 def _prefill_counted(case: _Case) -> Cause:
-    source = case.planner.evidence.source
+    source = case.source
     shown: tuple[Status, str] = ("possible", "")
     if source != FROM_THE_FLAG:
         shown = ("ruled out", f"{source} times decoding apart")
@@ -148,7 +173,7 @@ def _prefill_counted(case: _Case) -> Cause:
 
 def _chunks_counted(case: _Case) -> Cause:
     """Under speculation a streamed chunk holds all the tokens of a step, so counting chunks gives steps/s."""
-    source, healthy = case.planner.evidence.source, case.healthy
+    source, healthy = case.source, case.healthy
     shown: tuple[Status, str] = ("possible", "")
     if source != FROM_THE_FLAG:
         shown = ("ruled out", f"{source} counts tokens")
@@ -188,14 +213,8 @@ def _long_context(case: _Case) -> Cause | None:
     return case.cause("long prompts", ("possible", ""), ms, f"at {counted(length, 'token')} a request", test)
 
 
-_JUDGES: tuple[Callable[[_Case], Cause | None], ...] = (
-    _eager_mode,
-    _tcp,
-    _slow_kernels,
-    _low_clock,
-    _waiting,
-    _prefill_counted,
-    _chunks_counted,
-    _other_requests,
-    _long_context,
+# Those that make the server's steps slower, and those that lie in how the rate was counted or in its load.
+_JUDGES: tuple[tuple[Callable[[_Case], Cause | None], ...], ...] = (
+    (_eager_mode, _tcp, _no_nvlink, _slow_kernels, _low_clock, _waiting),
+    (_prefill_counted, _chunks_counted, _other_requests, _long_context),
 )

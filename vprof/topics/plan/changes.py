@@ -10,7 +10,6 @@ from typing import Any
 from vprof.catalog import step_costs
 from vprof.catalog.dtypes import chosen_dtype, chosen_kv_dtype, is_auto
 from vprof.catalog.gpus import find_gpu
-from vprof.catalog.machines import is_alone_in_its_machine
 from vprof.deployment import LINKS, Deployment, Origin
 from vprof.errors import VprofError
 from vprof.model.hardware import hardware_of
@@ -57,6 +56,8 @@ def checked_change(given: object) -> Change:
         raise VprofError(f'A change is a dict, such as {{"tp": 2, "nodes": 2}}, not {given!r:.60}.')
     change: Change = {}
     for key, value in given.items():
+        if key == "ep":
+            raise VprofError("Expert parallelism is not predicted. Measure it, and compare the runs with vprof diff.")
         if key not in _KEYS:
             raise VprofError(f"--try takes the keys {listed(_KEYS)}, not {key!s:.60}.")
         if value not in (None, ""):
@@ -89,6 +90,13 @@ def _checked_value(key: str, value: Any) -> Any:
         if text.lower() not in LINKS:
             raise refusal(f"{', '.join(LINKS[:-1])} or {LINKS[-1]}")
         return text.lower()
+    if key == "gpu":
+        try:
+            find_gpu(text)
+        except VprofError as error:
+            # The catalog's advice is about the options that describe the run.
+            cause = str(error).partition(" Pass the figure")[0].replace("--gpu ", "gpu=")
+            raise VprofError(f"--try gpu: {cause}") from None
     if key == "weights" and not is_auto(text):
         chosen_dtype(text)
     if key == "kv_dtype":
@@ -130,6 +138,8 @@ def _read(name: str) -> Model:
 
 
 def _with_the_gpus(before: Setup, after: Setup, change: Change) -> Setup:
+    if not change.keys() & {"tp", "pp", "nodes", "link", "gpu"}:
+        return after
     tp, pp, nodes = change.get("tp", after.tp), change.get("pp", after.pp), change.get("nodes")
     if nodes and "tp" not in change and "pp" not in change:
         tp = max(tp * nodes // before.nodes, 1)  # more machines of the same kind
@@ -139,21 +149,17 @@ def _with_the_gpus(before: Setup, after: Setup, change: Change) -> Setup:
     same_gpus = after.hardware == before.hardware
     if nodes is None and same_gpus and before.nodes > 1 and change.get("link", "roce") in NETWORKS:
         nodes = math.ceil(after.gpus * before.nodes / before.gpus)
-    if nodes and (nodes > after.gpus or (nodes < after.gpus and is_alone_in_its_machine(after.hardware.name))):
-        if "nodes" in change:
-            raise VprofError(
-                f"--try asks for {counted(after.gpus, 'GPU')} (TP {tp} x PP {pp}) on {counted(nodes, 'node')}, "
-                f"which cannot be{f' with one {after.hardware.name} in each' * (nodes < after.gpus)}."
-            )
-        nodes = None
     after = after.placed(nodes, change.get("link"))
     # TCP stays TCP with more nodes, and PCIe stays PCIe with more GPUs.
     same_reach = (after.nodes > 1) == (before.nodes > 1) and (same_gpus or after.nodes > 1)
-    return (
-        replace(after, link=before.link)
-        if "link" not in change and same_reach and before.link and after.link
-        else after
-    )
+    if "link" not in change and same_reach and before.link and after.link:
+        after = replace(after, link=before.link)
+
+    if wrong := replace(after, nodes=change.get("nodes", after.nodes)).why_impossible:
+        raise VprofError(f"--try asks for TP {tp} x PP {pp}, but {wrong}.")
+    if after.gpus % change.get("nodes", 1):
+        raise VprofError(f"--try asks for {after.gpus} GPUs, which cannot be dealt evenly among {after.nodes} nodes.")
+    return after
 
 
 def _with_the_drafts(setup: Setup, change: Change) -> Setup:

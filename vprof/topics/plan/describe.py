@@ -12,6 +12,7 @@ from vprof.topics.plan.result import Change
 from vprof.topics.settings import model_name
 
 LINK_WORDS = {"nvlink": "NVLink", "pcie": "PCIe", "roce": "RDMA", "tcp": "TCP"}
+USE_RDMA = "Give the containers the RDMA devices (docker run --device /dev/infiniband), and unset NCCL_IB_DISABLE."
 _FEWEST_DEFAULT_SEQS = 128  # of vLLM's defaults for --max-num-seqs
 
 
@@ -56,13 +57,13 @@ def _of_the_gpus(before: Setup, after: Setup) -> Iterator[Difference]:
         how = f"Join {after.nodes} nodes in a Ray cluster first."
         flags.append("--distributed-executor-backend ray")
     if (before.link, after.link) == ("tcp", "roce"):
-        how = "Give the containers the RDMA devices (docker run --device /dev/infiniband), and unset NCCL_IB_DISABLE."
+        how = USE_RDMA
     if after.link == "tcp" and before.link != "tcp":
         assumptions.append("NCCL falls back to TCP without a word when it finds no RDMA device.")
     if after.pp > 1:
         assumptions.append("Pipeline stages add memory and share a batch. They never speed up a lone request.")
     if after.link in NETWORKS and after.link != before.link and after.hardware.name != "GB10":
-        assumptions.append("The network is taken to be like that between DGX Sparks. Add nccl-tests' output for yours.")
+        assumptions.append("Without nccl-tests' output for it, the network is taken to be like that of DGX Sparks.")
     if after.link == "nvlink" and before.link != "nvlink":
         assumptions.append("All the GPUs are joined by NVLink. If they are not, try link=pcie.")
     yield Difference(placement_words(after), flags, how, assumptions)
@@ -85,10 +86,13 @@ def _of_the_weights(before: Setup, after: Setup, change: Change) -> Iterator[Dif
     if new.shard.kv.likely.bits != old.shard.kv.likely.bits:
         kv = new.shard.kv.likely
         assumptions = ["A smaller KV type can cost accuracy."] if kv.bits < old.shard.kv.likely.bits else []
-        # vLLM has no name for the 16-bit types but the model's own.
-        flag = f"--kv-cache-dtype {'auto' if kv.bits >= BF16.bits else change.get('kv_dtype', 'auto').lower()}"
-        flags = [flag] if "kv_dtype" in change else []
-        yield Difference(f"{kv.name.split()[0]} KV cache", flags, assumptions=assumptions)
+        # vLLM's name for the model's own 16-bit type is "auto", and its names for other types differ by version.
+        name = "auto" if kv.bits >= BF16.bits else change.get("kv_dtype", "").lower()
+        if "kv_dtype" in change and (name == "auto" or name.startswith("fp8") or "_" in name):
+            flags, how = [f"--kv-cache-dtype {name}"], ""
+        else:
+            flags, how = [], "See which types your vLLM's --kv-cache-dtype takes." * ("kv_dtype" in change)
+        yield Difference(f"{kv.name.split()[0]} KV cache", flags, how, assumptions)
 
 
 def _of_a_weight_type(before: Setup, after: Setup) -> Difference:
@@ -111,9 +115,9 @@ def _of_the_load(before: Setup, after: Setup, deployment: Deployment) -> Iterato
         requests = counted(after.batch, "request")
         is_over_the_limit = after.batch > (deployment.max_num_seqs or _FEWEST_DEFAULT_SEQS)
         flags = [f"--max-num-seqs {after.batch}"] if is_over_the_limit else []
-        each = " to each replica" if after.holding.dp > 1 else ""
+        at_once = " a replica" if after.holding.dp > 1 else " at once" if after.batch > 1 else ""
         yield Difference(
-            f"{requests} at once" if after.batch > 1 else requests, flags, f"Send {requests} at a time{each}."
+            requests + at_once, flags, f"Send {counted(after.batch * after.holding.dp, 'request')} at a time."
         )
     if after.context != before.context:
         yield Difference(f"{counted(after.context, 'token')} of context")
@@ -124,18 +128,18 @@ def _of_speculation(before: Setup, after: Setup, change: Change, deployment: Dep
         yield Difference("no speculation", how="Remove the speculative settings.")
     elif after.draft_tokens != before.draft_tokens:
         has_draft_layers, flags, how = after.holding.model.has_draft_layers, [], ""
-        stated = "as you gave it" if "acceptance" in change else "which is stated, not predicted"
-        assumptions = [f"A step yields {after.acceptance:g} tokens, {stated}. It depends on your prompts: measure it."]
+        stated = "vprof assumes that acceptance length. Your prompts decide it, so measure it."
+        assumptions = [] if "acceptance" in change else [stated]
         if before.draft_tokens:
             how = f"Set num_speculative_tokens to {after.draft_tokens}."
         elif flag := speculation_flag(deployment, has_draft_layers, after.draft_tokens):
             flags = [flag]
         else:
-            how = "Turn on speculative decoding, if this engine and version offer it."
+            how = f"Speculate with {counted(after.draft_tokens, 'draft token')}, if this engine and version offer it."
         if flags and not has_draft_layers:
             assumptions.append(
                 "ngram drafts only text that repeats. For other text, use a drafter made for this model."
             )
-        yield Difference(f"speculation ({counted(after.draft_tokens, 'draft')})", flags, how, assumptions)
+        yield Difference(f"speculation, if {after.acceptance:.2g} tokens a step", flags, how, assumptions)
     elif after.acceptance != before.acceptance:
-        yield Difference(f"acceptance length {after.acceptance:g}")
+        yield Difference(f"if {after.acceptance:.2g} tokens a step")

@@ -10,6 +10,7 @@ from vprof.run.loaded import LoadedRun, once_per_run
 from vprof.topics.plan.causes import causes_of
 from vprof.topics.plan.planner import Planner, known_planner, rates_of
 from vprof.topics.plan.result import Expected, Verdict
+from vprof.topics.rate import FROM_THE_FLAG
 
 
 def healthy(setup: Setup) -> Setup:
@@ -20,9 +21,12 @@ def healthy(setup: Setup) -> Setup:
 def expected_of(run: LoadedRun) -> Expected | None:
     """None without a prediction, for a model that does not fit, and for a trace of anything but decoding."""
     planner = known_planner(run)
-    if planner is None or planner.now.step_ms is None:
+    if planner is None or planner.now.fits is False:
         return None
-    setup, measured_ms = healthy(planner.setup), planner.evidence.step_ms
+    setup, evidence = healthy(planner.setup), planner.evidence
+    # The user's own figure is the one that they ask about.
+    measured_ms = evidence.given_step_ms or evidence.step_ms
+    source = FROM_THE_FLAG if evidence.given_step_ms else evidence.source
     if run.has_trace and not run.trace.phases["decode"] and not measured_ms:
         return None
     predicted = planner.blind.predict(setup)
@@ -37,10 +41,10 @@ def expected_of(run: LoadedRun) -> Expected | None:
         tokens_per_s_per_request_high=highest,
         batch=setup.batch,
         measured_step_ms=measured_ms,
-        measured_tokens_per_s_per_request=planner.now.tokens_per_s_per_request if measured_ms else None,
-        measured_source=planner.evidence.source if measured_ms else None,
+        measured_tokens_per_s_per_request=measured_ms and setup.acceptance and 1000 * setup.acceptance / measured_ms,
+        measured_source=source if measured_ms else None,
         verdict=verdict,
-        causes=causes_of(planner, setup) if verdict == "well below" else [],
+        causes=causes_of(planner, setup, measured_ms) if measured_ms and verdict == "well below" else [],
         assumed=assumed_options(planner),
     )
 

@@ -1,10 +1,11 @@
 """A rate well below what a healthy deployment gives."""
 
-from vprof.finding import Finding
+from vprof.deployment import Origin
+from vprof.finding import Finding, Kind
 from vprof.phrases import listed, milliseconds
 from vprof.run.loaded import LoadedRun
 from vprof.topics.plan.expected import expected_of
-from vprof.topics.plan.gains import headline_gain
+from vprof.topics.plan.gains import gain_to_health
 from vprof.topics.plan.result import Cause
 from vprof.topics.plan.words import healthy_words, measured_words
 from vprof.topics.rate import FROM_THE_TRACE
@@ -23,23 +24,22 @@ def below_expected(run: LoadedRun) -> Finding | None:
         return None
     text = (
         f"The measured {measured_words(expected)} is well below what a healthy deployment gives: "
-        f"{healthy_words(expected)}. A step takes {milliseconds(measured_ms - expected.step_ms)} too long."
+        f"{healthy_words(expected)}. The gap is {milliseconds(measured_ms - expected.step_ms)} a step."
     )
     lines = []
     for status, heading in _HEADINGS.items():
         if causes := [cause for cause in expected.causes if cause.status == status]:
             lines += [heading, *(line for cause in causes for line in _cause_lines(cause))]
-    if ruled_out := [f"{cause.name} ({cause.because})" for cause in expected.causes if cause.status == "ruled out"]:
-        lines.append(f"Ruled out: {listed(ruled_out)}.")
-    # A cause that the inputs show has a finding of its own, which comes first.
-    is_explained = expected.measured_source == FROM_THE_TRACE or expected.causes[0].status == "confirmed"
-    return Finding(
-        "below-expected",
-        "note" if is_explained else "slow",
-        text,
-        "\n".join(lines),
-        expected_gain_percent=headline_gain(run, measured_ms, expected.step_ms),
-    )
+    ruled_out: dict[str, list[str]] = {}
+    for cause in expected.causes:
+        if cause.status == "ruled out":
+            ruled_out.setdefault(cause.because, []).append(cause.name)
+    if ruled_out:
+        lines.append(f"Ruled out: {'; '.join(f'{listed(names)}, as {why}' for why, names in ruled_out.items())}.")
+    # What a trace or a log shows has a finding of its own, which comes first.
+    is_told = expected.causes[0].status == "confirmed" and not run.deployment.is_from(Origin.FLAG, "link")
+    kind: Kind = "note" if is_told or expected.measured_source == FROM_THE_TRACE else "slow"
+    return Finding("below-expected", kind, text, "\n".join(lines), expected_gain_percent=gain_to_health(run))
 
 
 def _cause_lines(cause: Cause) -> list[str]:
@@ -48,4 +48,6 @@ def _cause_lines(cause: Cause) -> list[str]:
     verb = "explains" if cause.status == "confirmed" else "could explain"
     sentence = " ".join(filter(None, [f"{cause.name[0].upper()}{cause.name[1:]} {verb} {amount}", cause.supposing]))
     opening = f"- {sentence}: {cause.because}." if cause.because else f"- {sentence}."
+    if cause.remedy:
+        return [f"{opening} {cause.remedy}"]
     return [f"{opening} Look for {cause.look_for}:", f"    {cause.command}"] if cause.command else [opening]

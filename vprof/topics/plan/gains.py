@@ -24,14 +24,25 @@ _OF_THE_CEILING = ("near-ceiling", "below-ceiling")
 def with_predictions(run: LoadedRun, finding: Finding) -> Finding:
     if finding.id not in (*_REMEDIES, *_OF_THE_CEILING) or not (planner := known_planner(run)):
         return finding
-    if planner.now.step_ms is None:
+    if planner.now.fits is False:
         return finding
     if finding.id in _OF_THE_CEILING:
         return _with_the_outlook(planner, finding)
     return replace(finding, expected_gain_percent=_gain_of_the_remedy(planner, finding))
 
 
-def headline_gain(run: LoadedRun, measured_ms: float, step_ms: float) -> float | None:
+def gain_to_health(run: LoadedRun) -> float | None:
+    """With all mended. Where TCP is the known fault, it is the same figure as that of moving to RDMA."""
+    planner, expected = known_planner(run), expected_of(run)
+    if not (planner and expected and (measured_ms := expected.measured_step_ms)):
+        return None
+    if planner.evidence.given_step_ms:  # the server itself did not run at that rate
+        return None
+    on_rdma = planner.option({"link": "roce"}) if planner.setup.link == "tcp" and planner.is_calibrated else None
+    return _headline_gain(run, measured_ms, (on_rdma and on_rdma.step_ms) or expected.step_ms)
+
+
+def _headline_gain(run: LoadedRun, measured_ms: float, step_ms: float) -> float | None:
     """If the measured decode step took `step_ms`. A trace's headline also counts its steps with prompts."""
     planner, phase = known_planner(run), run.trace.main_phase
     if planner and planner.evidence.source == FROM_THE_TRACE and phase and phase.budget_ms and phase.mean_step_ms:
@@ -47,18 +58,18 @@ def _gain_of_the_remedy(planner: Planner, finding: Finding) -> float | None:
     step_ms = planner.option(change).step_ms
     if not step_ms or step_ms >= measured_ms:
         return None
-    gain = headline_gain(planner.run, measured_ms, step_ms)
+    gain = _headline_gain(planner.run, measured_ms, step_ms)
     return gain if gain is None or finding.gain_percent is None else min(gain, finding.gain_percent)
 
 
 def _with_the_outlook(planner: Planner, finding: Finding) -> Finding:
     """Nobody reaches the ceiling, so beside the gain that it would give stands that of a healthy deployment."""
-    run, expected = planner.run, expected_of(planner.run)
-    finding = ceiling_finding(ceiling_of(run), _outlook(planner)) or finding
-    if not (finding.gain_percent and expected and expected.measured_step_ms):
+    finding = ceiling_finding(ceiling_of(planner.run), _outlook(planner)) or finding
+    if planner.evidence.given_step_ms:  # the bound is over a rate at which the server did not run
+        return replace(finding, gain_percent=None)
+    if not (finding.gain_percent and (gain := gain_to_health(planner.run))):
         return finding
-    gain = headline_gain(run, expected.measured_step_ms, expected.step_ms)
-    return replace(finding, expected_gain_percent=gain and min(gain, finding.gain_percent))
+    return replace(finding, expected_gain_percent=min(gain, finding.gain_percent))
 
 
 def _outlook(planner: Planner) -> Outlook:
@@ -77,7 +88,9 @@ def _outlook(planner: Planner) -> Outlook:
 
 
 def _weights_words(outcome: Outcome | None) -> str:
-    return f"With {outcome.label}, expect {_rate(outcome)}; it can cost accuracy." if outcome else ""
+    if not outcome or (outcome.gain_percent or 0) < thresholds.WORTH_A_CHANGE_PERCENT:
+        return ""
+    return f"With {outcome.label}, expect {_rate(outcome)}; it can cost accuracy."
 
 
 def _batching_words(outcome: Outcome | None) -> str:

@@ -16,7 +16,7 @@ from vprof.tables.bench import Bench
 from vprof.topics.capture.profiler import slows_the_host
 from vprof.topics.ceiling.measured import as_measured
 from vprof.topics.comparable import likely_context
-from vprof.topics.evidence import decodes_without_graphs
+from vprof.topics.evidence import runs_without_graphs
 from vprof.topics.ops.traced import main_phase_ops
 from vprof.topics.rate import FROM_THE_FLAG, FROM_THE_TRACE
 
@@ -33,6 +33,11 @@ class Evidence:
     knows_context: bool = False
     set_aside: list[str] = field(default_factory=list)  # sentences on the measurements that could not be used
     is_contradicted: bool = False  # the run cannot have been as the inputs describe it
+    given_step_ms: float | None = None  # by --rate, where the server's own figure for that load is another
+
+    @property
+    def assumed_context(self) -> int | None:
+        return None if self.knows_context else self.setup.context
 
     @property
     def step_ms(self) -> float | None:
@@ -41,7 +46,7 @@ class Evidence:
 
 
 def evidence_of(run: LoadedRun, deployed: Setup) -> Evidence:
-    """A trace, else --rate, else benchmarks, else the log. Each reader gives evidence, a reason why not, or None."""
+    """A trace, else benchmarks, else the log, else --rate. Each reader gives evidence, a reason why not, or None."""
     deployment, decode = run.deployment, run.trace.phases["decode"] if run.has_trace else None
     knows_batch, knows_context = deployment.batch is not None, deployment.context is not None
     if decode:
@@ -52,16 +57,18 @@ def evidence_of(run: LoadedRun, deployed: Setup) -> Evidence:
             batch=int(traced.batch or deployed.batch),
             context=round(context or deployed.context),
             acceptance=traced.acceptance_length if deployed.draft_tokens else 1.0,
-            eager=deployed.eager or decodes_without_graphs(run, decode),
         )
         knows_batch, knows_context = knows_batch or bool(traced.batch), bool(context)
 
+    if (phase := run.trace.main_phase) and phase.name in ("decode", "unknown") and runs_without_graphs(run, phase):
+        deployed = replace(deployed, eager=True)
+
     nothing = Evidence(deployed, knows_batch=knows_batch, knows_context=knows_context)
     set_aside: list[str] = []
-    for reader in (_in_the_trace, _in_the_flag, _in_the_benchmarks, _in_the_log):
+    for reader in (_in_the_trace, _in_the_benchmarks, _in_the_log, _in_the_flag):
         found = reader(run, nothing)
         if isinstance(found, Evidence):
-            return replace(found, set_aside=set_aside)
+            return _with_the_flag(run, replace(found, set_aside=set_aside))
         set_aside += [found] if found else []
     return replace(nothing, set_aside=set_aside)
 
@@ -113,6 +120,23 @@ def _in_the_flag(run: LoadedRun, nothing: Evidence) -> Evidence | str | None:
     return replace(nothing, source=FROM_THE_FLAG, measurements=[measurement])
 
 
+def _with_the_flag(run: LoadedRun, served: Evidence) -> Evidence:
+    """--rate beside a benchmark or a log. It may count prompts or chunks, so where they differ the server's holds."""
+    given = _in_the_flag(run, served) if served.source in (FROM_A_BENCHMARK, FROM_THE_LOG) else None
+    if not isinstance(given, Evidence):
+        return served
+    given_ms = given.measurements[0].step_ms
+    if served.step_ms and not _are_alike(served.step_ms, given_ms):
+        reason = f"--rate is not calibrated on, as {served.source} timed the server's decoding itself, at another rate."
+        return replace(served, set_aside=[*served.set_aside, reason], given_step_ms=given_ms)
+    others = [measured for measured in served.measurements if measured.setup != served.setup]
+    return replace(given, measurements=[*given.measurements, *others])
+
+
+def _are_alike(one_ms: float, other_ms: float) -> bool:
+    return max(one_ms, other_ms) <= thresholds.REPEATS_DIFFER * min(one_ms, other_ms)
+
+
 def _in_the_benchmarks(run: LoadedRun, nothing: Evidence) -> Evidence | str | None:
     benches = [bench for bench in run.documents.benches if bench.tokens_per_s_per_request]
     results = [_of_benchmark(bench, nothing) for bench in benches]
@@ -156,7 +180,7 @@ def _are_of_several_servers(measurements: list[Measurement]) -> bool:
     return any(
         one.setup.batch == other.setup.batch
         and 1 <= one.setup.context / other.setup.context <= thresholds.LIKE_LENGTHS
-        and abs(math.log(one.step_ms / other.step_ms)) > math.log(thresholds.REPEATS_DIFFER)
+        and not _are_alike(one.step_ms, other.step_ms)
         for one in measurements
         for other in measurements
     )
@@ -179,7 +203,7 @@ def _in_the_log(run: LoadedRun, nothing: Evidence) -> Evidence | str | None:
 
 def _at_the_load(run: LoadedRun, found: Evidence, measurements: list[Measurement]) -> Evidence:
     """The plan starts from the load that flags or a trace give, else from the lightest that was measured."""
-    is_given = run.deployment.is_from(Origin.FLAG, "batch") or (run.has_trace and found.knows_batch)
+    is_given = run.deployment.is_from(Origin.FLAG, "batch") or (run.has_trace and found.knows_batch) or run.given_rate
     batch = found.setup.batch if is_given else min(measured.setup.batch for measured in measurements)
     context = run.deployment.context or 1
 
@@ -192,7 +216,7 @@ def _at_the_load(run: LoadedRun, found: Evidence, measurements: list[Measurement
         found,
         setup=replace(nearest.setup, batch=batch),
         measurements=in_order[: thresholds.MOST_CALIBRATION_LOADS],
-        knows_batch=True,
+        knows_batch=found.knows_batch or not run.given_rate,
     )
 
 

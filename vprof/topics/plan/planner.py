@@ -3,8 +3,8 @@
 from dataclasses import replace
 from functools import cached_property
 
+from vprof import thresholds
 from vprof.errors import VprofError
-from vprof.model.attention import HEADS
 from vprof.model.hardware import hardware_of
 from vprof.predict.calibration import Prediction, Predictor
 from vprof.predict.links import tested_link
@@ -17,11 +17,14 @@ from vprof.topics.ceiling.analysis import ceiling_of, hardware_or_ask
 from vprof.topics.inputs.findings import ceiling_refusal
 from vprof.topics.plan.changes import changed
 from vprof.topics.plan.describe import differences, placement_words
+from vprof.topics.plan.limits import Fit, fit_of
 from vprof.topics.plan.measured import Evidence, evidence_of
 from vprof.topics.plan.result import Change, Outcome
-from vprof.topics.plan.room import Capacity, memory_flags, shortage_words
+from vprof.topics.plan.room import Capacity
+from vprof.topics.plan.words import rate_words
 
 _EAGER = "A run without CUDA graphs measures the host and not the GPU, so the figures are not calibrated on it."
+_TOO_SLOW = "The rate is too far below a healthy one to say what any change would give, so it is not calibrated on."
 _MEASURED = "The inputs measured this load too, so its figure is theirs."
 
 
@@ -30,15 +33,26 @@ class Planner:
         self.run, self.evidence, self.setup = run, evidence, evidence.setup
         self.tested = tested_link(run.documents.links, self.setup)
         self.capacity = Capacity(run, self.setup)
-        self.blind = Predictor((), self.tested, evidence.knows_context)
+        self.blind = Predictor((), self.tested, evidence.assumed_context)
+
+    @cached_property
+    def _why_measurements_are_unfit(self) -> str | None:
+        if not self.evidence.measurements:
+            return None
+        if self.setup.eager:
+            return _EAGER
+        first = self.evidence.measurements[0]
+        is_too_slow = first.step_ms > thresholds.TOO_SLOW_TO_CALIBRATE * self.blind.predict(first.setup).step_ms
+        return _TOO_SLOW if is_too_slow else None
 
     @property
     def is_calibrated(self) -> bool:
-        return bool(self.evidence.measurements) and not self.setup.eager
+        return bool(self.evidence.measurements) and not self._why_measurements_are_unfit
 
     @property
-    def why_not_calibrated(self) -> list[str]:
-        return [*self.evidence.set_aside, *([_EAGER] if self.evidence.measurements and self.setup.eager else [])]
+    def not_used(self) -> list[str]:
+        """Sentences on the measurements that predictions are not calibrated on."""
+        return [*self.evidence.set_aside, *filter(None, [self._why_measurements_are_unfit])]
 
     @cached_property
     def now(self) -> Outcome:
@@ -57,9 +71,10 @@ class Planner:
             without = self._predictor.predict(replace(after, draft_tokens=0, acceptance=1.0))
             outcome = replace(outcome, break_even_acceptance=outcome.step_ms / without.step_ms)
         now = self.now
-        if self.setup.eager and after.eager and self.evidence.step_ms:
+        if self.evidence.step_ms and not self.is_calibrated and after.eager == self.setup.eager:
+            # Else the formula's distance from the measurement would pass for the change's effect.
             now = self.predicted({}, self.blind)
-            against = "It stays without CUDA graphs, so its gain is over the predicted rate, not the measured one."
+            against = f"Its gain is over the {rate_words(now)} predicted for this run, not over what was measured."
             outcome = replace(outcome, assumptions=[*outcome.assumptions, against])
         return _with_gains(outcome, now)
 
@@ -67,7 +82,7 @@ class Planner:
     def _predictor(self) -> Predictor:
         if not self.is_calibrated:
             return self.blind
-        return Predictor(self.evidence.measurements, self.tested, self.evidence.knows_context)
+        return Predictor(self.evidence.measurements, self.tested, self.evidence.assumed_context)
 
     def predicted(self, change: Change, predictor: Predictor) -> Outcome:
         setup, deployment = changed(self.setup, change), self.run.deployment
@@ -75,36 +90,31 @@ class Planner:
         # What was measured evidently ran, whatever the estimate of its memory says.
         has_run = any(measured.setup == setup for measured in self.evidence.measurements)
         is_measured = has_run and bool(made) and self.is_calibrated
-        refusal = "" if has_run else _cannot_be_split(setup)
-        shortage = shortage_words(setup, check) if check and not check.fits and not has_run else ""
-        flags = [*(flag for each in made for flag in each.flags), *(memory_flags(check) if check and made else [])]
+        fit = Fit(True) if has_run else fit_of(setup, check)
+        flags = [*(flag for each in made for flag in each.flags), *fit.flags]
         outcome = Outcome(
             label=", ".join(each.words for each in made) or ("no change" if change else placement_words(setup)),
             change=change,
             gpus=setup.gpus,
+            replicas=setup.holding.dp,
             nodes=setup.nodes,
             link=setup.link,
             batch=setup.batch,
             context=setup.context,
+            eager=setup.eager,
             draft_tokens=setup.draft_tokens,
             acceptance=setup.acceptance,
-            fits=False if refusal or shortage else True if check or has_run else None,
+            fits=fit.fits,
             weights_gib=self.capacity.weights_bytes(setup) / GIB,
             kv_cache_tokens=check.kv_cache_tokens if check else None,
-            flags=" ".join(flags) if takes_vllm_flags(deployment) and not (refusal or shortage) else "",
-            how=refusal or shortage or " ".join(each.how for each in made if each.how),
-            assumptions=[sentence for each in made for sentence in each.assumptions] + [_MEASURED] * is_measured,
+            flags=" ".join(flags) if takes_vllm_flags(deployment) and not fit.why_not else "",
+            how=fit.why_not or " ".join(each.how for each in made if each.how),
+            assumptions=[*(text for each in made for text in each.assumptions), *fit.notes, *[_MEASURED] * is_measured],
         )
-        if refusal or (shortage and check and not check.weights_fit):
+        if not fit.can_start:
             return outcome
-        return with_times(outcome, setup, predictor.predict(setup))
-
-
-def _cannot_be_split(setup: Setup) -> str:
-    model = setup.holding.model
-    if not setup.holding.has_valid_tp:
-        return f"vLLM cannot split {model.config.need(*HEADS)} attention heads evenly among {setup.tp} GPUs."
-    return f"The model has fewer layers than {setup.pp} stages." if setup.pp > (model.layers or 1) else ""
+        # A batch that the cache cannot hold has a step's time, but no request would get that rate.
+        return with_times(outcome, replace(setup, acceptance=None) if fit.why_not else setup, predictor.predict(setup))
 
 
 def rates_of(setup: Setup, predicted: Prediction, requests: int = 1) -> list[float | None]:
@@ -131,7 +141,7 @@ def with_times(outcome: Outcome, setup: Setup, predicted: Prediction) -> Outcome
 
 
 def _with_gains(outcome: Outcome, now: Outcome) -> Outcome:
-    if not (now.step_ms and outcome.step_ms):
+    if not (now.step_ms and outcome.step_ms) or False in (now.fits, outcome.fits):
         return outcome
     if now.acceptance and outcome.acceptance:
         tokens_ratio = outcome.acceptance / now.acceptance
@@ -154,11 +164,23 @@ def planner_of(run: LoadedRun) -> Planner:
     hardware_or_ask(run.deployment, needs_tp=True, subject="plan")
     hardware = hardware_of(run.deployment)
     assert hardware, "its bandwidth is known"
-    evidence = evidence_of(run, setup_of(run.model, run.deployment, hardware))
-    if evidence.measurements and (mismatch := ceiling_of(run).mismatch):
+    deployed = setup_of(run.model, run.deployment, hardware)
+    if wrong := deployed.why_impossible:
+        raise VprofError(f"No plan is given: {wrong}. Check --tp, --pp, --nodes and --link.")
+    evidence = evidence_of(run, deployed)
+    if evidence.measurements and (mismatch := _mismatch(run)):
         reason = f"The measurement is not used, as an input must be wrong. {mismatch}"
         evidence = replace(evidence, source=None, measurements=[], set_aside=[reason], is_contradicted=True)
     return Planner(run, evidence)
+
+
+def _mismatch(run: LoadedRun) -> str | None:
+    hint = " --rate is what one request got. Under speculation, pass --acceptance N." if run.given_rate else ""
+    try:
+        mismatch = ceiling_of(run).mismatch
+    except VprofError as error:  # an assumed TP size cannot be right
+        raise type(error)(str(error).replace("The ceiling needs", "The plan needs") + hint) from None
+    return mismatch and mismatch + hint
 
 
 @once_per_run

@@ -14,15 +14,17 @@ Verdict = Literal["well below", "a little below", "normal", "above"]
 
 @dataclass(frozen=True)
 class Outcome:
-    """What one setup would give. Where its weights do not fit, or vLLM cannot split them, it has no times or rates."""
+    """What one setup would give. One that does not fit has no rates, and one that could not start has no times."""
 
     label: str
     change: Change
     gpus: int
+    replicas: int
     nodes: int
     link: str | None
     batch: int  # on one replica
     context: int
+    eager: bool
     draft_tokens: int
     acceptance: float | None
     fits: bool | None  # None where the GPU's memory is unknown
@@ -67,6 +69,7 @@ class Cause:
     supposing: str  # the case for which that was worked out
     command: str  # that would tell
     look_for: str  # in what that prints
+    remedy: str = ""  # where the cause is confirmed
 
 
 @dataclass(frozen=True, eq=False)
@@ -95,6 +98,7 @@ class Plan(Result):
     expected: Expected | None
     calibrated_on: str | None  # None if the options are predicted blind
     options: pd.DataFrame  # a row for each Outcome: in the order tried, or else the fastest per request first
+    not_used: list[str]  # sentences on the measurements that they are not calibrated on
     assumptions: list[str]  # that all the options share
     outcomes: list[Outcome] = field(repr=False, metadata=NOT_IN_JSON)
     now: Outcome = field(repr=False, metadata=NOT_IN_JSON)  # what the gains are reckoned from

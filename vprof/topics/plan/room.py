@@ -1,4 +1,4 @@
-"""How much memory a run's GPUs have for weights and cache, and what to say of a setup that strains it."""
+"""How much memory a run's GPUs have for weights and cache."""
 
 from contextlib import suppress
 from dataclasses import replace
@@ -7,7 +7,6 @@ from vprof.catalog.gpus import find_gpu
 from vprof.catalog.machines import memory_sizes_gib
 from vprof.errors import VprofError
 from vprof.log.memory import logged_memory
-from vprof.phrases import counted, figure
 from vprof.predict import memory
 from vprof.predict.memory import GIB, CacheRules, MemoryCheck, Room
 from vprof.predict.setup import Setup
@@ -21,6 +20,7 @@ class Capacity:
         self._deployed, self._deployment, logged = deployed, run.deployment, logged_memory(run.log.main)
         self._utilization = logged.utilization or memory.USUAL_UTILIZATION
         self._rules = CacheRules(logged.max_model_len, run.deployment.max_num_batched_tokens)
+        self._is_fixed = logged.is_fixed
         self._cache_bytes = logged.cache_gib and logged.cache_gib * GIB
         if logged.longest_requests and logged.max_model_len:
             by_the_config = logged.longest_requests * memory.request_bytes(deployed, logged.max_model_len, self._rules)
@@ -51,23 +51,4 @@ class Capacity:
         # Of the cards sold under one name, it is the smallest that could have held the run.
         held = self.weights_bytes(self._deployed) + (self._cache_bytes or 0)
         room = next((room for room in rooms if room.most > held), rooms[0] if rooms else None)
-        return Room(held, max(held, room.most if room else 0)) if self._cache_bytes else room
-
-
-def shortage_words(setup: Setup, check: MemoryCheck) -> str:
-    weights, room = figure(check.weights_bytes / GIB), figure(check.room.most / GIB)
-    if not check.weights_fit:
-        return f"Each GPU would hold {weights} GiB of weights, and has room for {room}."
-    load = f"{counted(setup.batch, 'request')} of {counted(setup.context, 'token')}"
-    return (
-        f"Each GPU would hold {weights} GiB of weights and {figure(check.cache_bytes / GIB)} GiB of cache for {load}, "
-        f"and has room for {room} in all."
-    )
-
-
-def memory_flags(check: MemoryCheck) -> list[str]:
-    """Without these, vLLM would not start, or would not run the whole batch at once."""
-    return [
-        *([f"--gpu-memory-utilization {memory.HIGHEST_UTILIZATION}"] if check.needs_higher_utilization else []),
-        *([f"--max-model-len {check.shorter_length}"] if check.shorter_length else []),
-    ]
+        return Room(held, max(held, room.most if room else 0), self._is_fixed) if self._cache_bytes else room

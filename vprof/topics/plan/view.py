@@ -1,15 +1,15 @@
 """The ranked table of changes, and what to type for each."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 import pandas as pd
 
-from vprof.phrases import counted, figure, milliseconds
+from vprof.phrases import counted, figure
 from vprof.render.blocks import UNKNOWN, Block, Code, Column, Heading, Table, Text
 from vprof.render.display import shows
 from vprof.topics.plan.changes import MOST_CHANGES
 from vprof.topics.plan.result import Expected, Outcome, Plan
-from vprof.topics.plan.words import assumed_words, expected_words, signed_percent, span
+from vprof.topics.plan.words import assumed_words, expected_words, rate_words, signed_percent, span
 
 
 @shows(Plan)
@@ -23,52 +23,52 @@ def expected_brief(expected: Expected) -> list[Block]:
 
 
 def plan_opening(plan: Plan) -> list[Block]:
-    now, baseline = plan.now, plan.baseline
-    if now.fits is False:
-        blocks: list[Block] = [Text(f"The model does not fit on {now.label}. {now.how}", "strong")]
-    else:
-        basis = f"measured, from {baseline.measured_source}" if baseline.measured_step_ms else "predicted"
-        blocks = [Text(f"Now, on {now.label}: {_rate_words(now)} ({basis}).", "strong")]
+    now = plan.now
+    blocks: list[Block] = [Text(_now_words(plan), "strong")]
+    if now.flags:
+        blocks += [Text(" ".join(now.assumptions)), Code(f"vllm serve ... {now.flags}")]
     if plan.expected and plan.expected.verdict:
         blocks.append(Text(expected_words(plan.expected)))
+    blocks += [Text(sentence, "warning") for sentence in plan.not_used]
     if not plan.outcomes:
         return [*blocks, Text("No change that vprof knows of would make it fit.")]
-    if plan.calibrated_on:
-        blocks.append(Text(f"The tokens/s below are predicted, and calibrated on {plan.calibrated_on}."))
-    else:
-        blocks.append(Text("The tokens/s below are predicted for a healthy deployment, from no measurement of yours."))
-    if plan.calibrated_on and plan.expected and plan.expected.verdict == "well below":
+    basis = f"calibrated on {plan.calibrated_on}" if plan.calibrated_on else "not calibrated on this run"
+    blocks.append(Text(f"The tokens/s below are predicted, and {basis}."))
+    is_slow = plan.expected and plan.expected.verdict == "well below"
+    if plan.calibrated_on and is_slow and plan.expected and plan.expected.measured_step_ms == now.step_ms:
         blocks.append(Text("They carry this run's slowness with them: first find its cause, below.", "warning"))
     return [*blocks, _table(plan)]
 
 
 def plan_details(plan: Plan) -> list[Block]:
-    blocks: list[Block] = []
+    """Each change is named again, as a narrow table may have cut its name."""
+    blocks: list[Block] = [Heading("What to do for each")] if plan.outcomes else []
     for number, outcome in enumerate(plan.outcomes, 1):
-        sentences = [outcome.how]
+        sentences = [f"{number}. {_capitalised(outcome.label)}.", outcome.how]
         if outcome.fits is not False:
             sentences += [*outcome.assumptions, _break_even_words(outcome, plan.now)]
-        if any(sentences) or outcome.flags:
-            blocks.append(Text(f"{number}. {_capitalised(outcome.label)}. {' '.join(filter(None, sentences))}".strip()))
-            blocks += [Code(f"vllm serve ... {outcome.flags}")] if outcome.flags else []
-    return [
-        *([Heading("What to do for each"), *blocks] if blocks else []),
-        Heading("Assumptions"),
-        *(Text(f"- {sentence}", "muted") for sentence in [*_memory_words(plan.now), *plan.assumptions]),
-    ]
+        blocks.append(Text(" ".join(filter(None, sentences))))
+        blocks += [Code(f"vllm serve ... {outcome.flags}")] if outcome.flags else []
+    assumptions = [*_memory_words(plan.now), *plan.assumptions]
+    return [*blocks, Heading("Assumptions"), *(Text(f"- {sentence}", "muted") for sentence in assumptions)]
 
 
 def _capitalised(words: str) -> str:
     return words[0].upper() + words[1:]
 
 
-def _rate_words(now: Outcome) -> str:
-    if not (now.tokens_per_s_per_request and now.tokens_per_s):
-        return f"{milliseconds(now.step_ms or 0)} a step, with speculation of unknown yield"
-    each = f"{figure(now.tokens_per_s_per_request)} tokens/s per request"
-    if now.tokens_per_s == now.tokens_per_s_per_request:
-        return each
-    return f"{each} and {figure(now.tokens_per_s)} in all, with {counted(now.batch, 'request')} at once"
+def _now_words(plan: Plan) -> str:
+    now, source = plan.now, plan.baseline.measured_source
+    if now.fits is False:
+        return f"{'This load' if now.step_ms else 'The model'} does not fit on {now.label}. {now.how}"
+    setting = f"{now.label}{', without CUDA graphs' * now.eager}"
+    text = f"Now, on {setting}: {rate_words(now)} ({f'measured, from {source}' if source else 'predicted'})"
+    if not now.tokens_per_s:
+        return f"{text}, with speculation of unknown yield."
+    if now.batch * now.replicas == 1:
+        return f"{text}."
+    where = f"on each of {now.replicas} replicas" if now.replicas > 1 else "at once"
+    return f"{text}. With {counted(now.batch, 'request')} {where}, that is {figure(now.tokens_per_s)} in all."
 
 
 def _break_even_words(outcome: Outcome, now: Outcome) -> str:
@@ -88,32 +88,28 @@ def _memory_words(now: Outcome) -> list[str]:
 
 
 def _table(plan: Plan) -> Table:
-    has_rates = any(outcome.tokens_per_s for outcome in plan.outcomes)
+    """Under speculation of unknown yield a change has a step's time, but no rate."""
+    fitting = [outcome for outcome in plan.outcomes if outcome.fits is not False]
+    columns = [Column("number", "", "d"), Column("label", "change"), Column("fit", "fits")]
+    if any(not outcome.tokens_per_s for outcome in fitting):
+        columns += [Column("step_ms", "ms a step", figure), Column("range_ms", "range")]
+    if has_rates := not fitting or any(outcome.tokens_per_s for outcome in fitting):
+        columns += [Column("tokens_per_s_per_request", "per request", figure), Column("range", "range")]
+    columns.append(Column("gain_percent", "gain", signed_percent))
+    if has_rates:
+        columns += [Column("tokens_per_s", "in all", figure), Column("range_in_all", "range")]
+    columns.append(Column("gain_in_all_percent", "gain" if has_rates else "in all", signed_percent))
     rows = [{"number": number, **_row(outcome)} for number, outcome in enumerate(plan.outcomes, 1)]
-    rates = [
-        Column("tokens_per_s_per_request", "per request", figure),
-        Column("range", "range"),
-        Column("gain_percent", "gain", signed_percent),
-        Column("tokens_per_s", "in all", figure),
-        Column("range_in_all", "range"),
-    ]
-    steps = [Column("step_ms", "ms a step", figure), Column("range_ms", "range"), rates[2]]
-    opening = [Column("number", "", "d"), Column("label", "change"), Column("fit", "fits")]
-    everyone_has_rates = has_rates and all(each.tokens_per_s or not each.step_ms for each in plan.outcomes)
-    return Table(pd.DataFrame(rows), [*opening, *(rates if everyone_has_rates else steps)], MOST_CHANGES)
+    return Table(pd.DataFrame(rows), columns, MOST_CHANGES)
 
 
 def _row(outcome: Outcome) -> dict[str, object]:
-    """A setup that does not fit would not reach its figures, so it shows none."""
-    figures = asdict(outcome)
-    if outcome.fits is False:
-        figures = dict.fromkeys(figures)
+    figures = asdict(replace(outcome, step_ms=None) if outcome.fits is False else outcome)
 
     def range_of(name: str) -> str | None:
         return span(figures[f"{name}_low"], figures[f"{name}_high"]) if figures[name] else None
 
     return figures | {
-        "label": outcome.label,
         "fit": {True: "yes", False: "no", None: UNKNOWN}[outcome.fits],
         "range": range_of("tokens_per_s_per_request"),
         "range_in_all": range_of("tokens_per_s"),

@@ -1,7 +1,7 @@
 """Predicted rates, in sentences."""
 
 from vprof.phrases import counted, figure, listed, milliseconds
-from vprof.topics.plan.result import Expected
+from vprof.topics.plan.result import Expected, Outcome
 
 _VERDICTS = {
     "well below": "is well below that",
@@ -17,6 +17,11 @@ def signed_percent(percent: float) -> str:
 
 def span(low: float, high: float) -> str:
     return f"{figure(low)} to {figure(high)}"
+
+
+def rate_words(outcome: Outcome) -> str:
+    rate = outcome.tokens_per_s_per_request
+    return f"{figure(rate)} tokens/s per request" if rate else f"{milliseconds(outcome.step_ms or 0)} a step"
 
 
 def healthy_words(expected: Expected) -> str:

@@ -45,7 +45,7 @@ def _by_the_plan(loaded: Sequence[LoadedRun], runs: pd.DataFrame) -> Estimate | 
         return None
     tested = tested_link([link for run in loaded for link in run.documents.links], largest.setup)
     measurements = [each.measurements[0] for each in (largest, *others)]
-    predicted = Predictor(measurements, tested, largest.knows_context).predict(doubled)
+    predicted = Predictor(measurements, tested, largest.assumed_context).predict(doubled)
     first_step_ms = measurements[0].step_ms * runs["speedup"].iloc[-1]
     speedups = (float(first_step_ms / ms) for ms in (predicted.step_ms, predicted.high_ms, predicted.low_ms))
     return Estimate(doubled.tp, next(speedups), next(speedups), next(speedups), "plan", doubled.link)

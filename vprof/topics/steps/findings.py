@@ -11,7 +11,7 @@ from vprof.run.loaded import LoadedRun
 from vprof.topics.advice import engine_of, for_engine, is_older, with_record_command
 from vprof.topics.capture.findings import graph_capture
 from vprof.topics.capture.profiler import slows_the_host
-from vprof.topics.evidence import decodes_without_graphs, in_main_phase, in_server_log, stall_words
+from vprof.topics.evidence import in_main_phase, in_server_log, runs_without_graphs, stall_words
 from vprof.topics.gains import host_gain
 from vprof.topics.rate import profilers_share
 from vprof.trace.phases import Phase
@@ -48,7 +48,7 @@ def _eager_in_the_log(run: LoadedRun, _: StartLog) -> Finding | None:
 
 @in_main_phase
 def _eager_in_the_trace(run: LoadedRun, phase: Phase) -> Finding | None:
-    if not decodes_without_graphs(run, phase):
+    if phase.name != "decode" or not runs_without_graphs(run, phase):
         return None
     gain = host_gain(run)
     text = (
