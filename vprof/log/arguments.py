@@ -38,7 +38,7 @@ class Arguments:
     """Each value is text. The engine's own line outranks the logged arguments, and those the command."""
 
     def __init__(self, start_log: StartLog, command_line: str = "") -> None:
-        self.command_line = redact(command_line)
+        self.command_line = command_line and redact(command_line)  # its patterns are slow to compile
         self.flags = _flags(self.command_line)
         self.logged, self.engine = (_logged(start_log, kind) for kind in (LineKind.ARGS, LineKind.ENGINE))
         self.given = self.flags | self.logged | self.engine

@@ -32,7 +32,7 @@ T = TypeVar("T")
 class LoadedRun:
     def __init__(self, options: Options, inputs: Inputs, trace_files: TraceFiles) -> None:
         self.options, self.inputs, self.trace_files = options, inputs, trace_files
-        self.worked_out: dict[object, Any] = {}  # by the functions marked `once_per_run`
+        self.worked_out: dict[object, Any] = {}  # by what worked it out, such as a function marked `once_per_run`
 
     @property
     def label(self) -> str:

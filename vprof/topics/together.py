@@ -6,7 +6,7 @@ import pandas as pd
 
 from vprof.finding import Finding, ranked
 from vprof.render.section import Section
-from vprof.run.loaded import LoadedRun, once_per_run
+from vprof.run.loaded import LoadedRun
 from vprof.tables.export_format import Piece
 from vprof.topics import TOPICS, inputs, startup
 from vprof.topics.ceiling.analysis import known_ceiling
@@ -18,23 +18,19 @@ def _topics() -> list[Topic]:
     return [listed.topic for listed in TOPICS]
 
 
-@once_per_run
-def _findings_by_rule(run: LoadedRun) -> dict[FindingRule, list[Finding]]:
-    def findings(rule: FindingRule) -> list[Finding]:
+def _findings_of_rule(run: LoadedRun, rule: FindingRule) -> list[Finding]:
+    """Worked out once, and only if a command shows them."""
+    if (key := (_findings_of_rule, rule)) not in run.worked_out:
         given = rule(run)
-        return [with_predictions(run, finding) for finding in ([given] if isinstance(given, Finding) else given or ())]
-
-    return {rule: findings(rule) for topic in _topics() for rule in topic.rules}
+        found = [given] if isinstance(given, Finding) else given or ()
+        run.worked_out[key] = [with_predictions(run, finding) for finding in found]
+    return run.worked_out[key]
 
 
 def findings_of(run: LoadedRun, topic: Topic | None = None) -> list[Finding]:
     """In the order to act on them. With a topic, only those that bear on it."""
-    chosen = [
-        finding
-        for rule, findings in _findings_by_rule(run).items()
-        if _bears_on(run, rule, topic)
-        for finding in findings
-    ]
+    rules = [rule for each in _topics() for rule in each.rules if _bears_on(run, rule, topic)]
+    chosen = [finding for rule in rules for finding in _findings_of_rule(run, rule)]
     return ranked(chosen, about_the_rate=_is_about_the_rate(run))
 
 
