@@ -1,6 +1,7 @@
 """The share of a model that one rank holds, and the types in which it holds it."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 from vprof.catalog.dtypes import BF16, FP8, Dtype, chosen_dtype, find_kv_dtype, is_auto
 from vprof.deployment import Deployment, Origin
@@ -33,13 +34,13 @@ class Shard:
     def ways(self, weight: Weight) -> int:
         return self.expert_ways if weight.part == Part.EXPERTS else min(self.tp, weight.most_ways)
 
-    @property
+    @cached_property
     def held_bytes(self) -> float:
         weights = zip(self.layout.weights, self.storage.sizes, strict=True)
         is_tied = self.layout.tied
         return sum(size / self.ways(weight) for weight, size in weights if not (is_tied and weight.part == Part.HEAD))
 
-    @property
+    @cached_property
     def active_bytes(self) -> float:
         """Of the weights that one token uses."""
         shares = {Part.EMBEDDING: 0, Part.EXPERTS: self.layout.experts_per_token / self.layout.experts}

@@ -7,6 +7,7 @@ from vprof.run.loaded import LoadedRun, once_per_run
 from vprof.trace.unprofiled import Range
 
 FROM_THE_FLAG, FROM_THE_TRACE = "--rate", "the trace"
+FROM_A_BENCHMARK, FROM_THE_LOG = "the benchmark", "the log"
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,7 @@ def _from_a_benchmark(run: LoadedRun) -> Rate | None:
     benches = run.documents.benches
     if len(benches) != 1 or not (benches[0].tokens_per_s_per_request or benches[0].tokens_per_s):
         return None
-    return Rate(benches[0].tokens_per_s_per_request, benches[0].tokens_per_s, "the benchmark")
+    return Rate(benches[0].tokens_per_s_per_request, benches[0].tokens_per_s, FROM_A_BENCHMARK)
 
 
 def _from_the_log(run: LoadedRun) -> Rate | None:
@@ -56,7 +57,7 @@ def _from_the_log(run: LoadedRun) -> Rate | None:
     usual = serving.by_batch.loc[serving.by_batch["windows"].idxmax()]
     generating = serving.windows.loc[serving.windows["tokens_per_s"] > 0, "engine"].value_counts(dropna=False)
     busy_engines = generating.sum() / generating.max()
-    return Rate(float(usual["tokens_per_s_per_request"]), float(usual["tokens_per_s"] * busy_engines), "the log")
+    return Rate(float(usual["tokens_per_s_per_request"]), float(usual["tokens_per_s"] * busy_engines), FROM_THE_LOG)
 
 
 def unprofiled_speedup(run: LoadedRun) -> Range | None:

@@ -18,9 +18,8 @@ from vprof.topics.ceiling.measured import as_measured
 from vprof.topics.comparable import likely_context
 from vprof.topics.evidence import runs_without_graphs
 from vprof.topics.ops.traced import main_phase_ops
-from vprof.topics.rate import FROM_THE_FLAG, FROM_THE_TRACE
+from vprof.topics.rate import FROM_A_BENCHMARK, FROM_THE_FLAG, FROM_THE_LOG, FROM_THE_TRACE
 
-FROM_A_BENCHMARK, FROM_THE_LOG = "the benchmark", "the log"
 _NEEDS_ACCEPTANCE = "Under speculation, {} gives a step's time only with the acceptance length: pass --acceptance N."
 
 
