@@ -124,7 +124,11 @@ def test_a_new_topic_is_in_exports_which_open_without_it(with_toy, sparks, tmp_p
 
 @pytest.mark.parametrize(
     ("arguments", "unneeded"),
-    [(["--help"], "pandas"), (["summarize", "sample_traces/simulated-tp1.sqlite"], "matplotlib")],
+    [
+        (["plan", "sample_traces/simulated-moe", "--gpu", "GB10", "--tp", "2"], "vprof.topics.startup.analysis"),
+        (["--help"], "pandas"),
+        (["summarize", "sample_traces/simulated-tp1.sqlite"], "matplotlib"),
+    ],
 )
 def test_a_command_loads_no_library_that_it_does_not_need(samples, arguments, unneeded):
     done = subprocess.run(

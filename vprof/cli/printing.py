@@ -9,8 +9,6 @@ from vprof.render.data import csv_text, json_text
 from vprof.render.terminal import show
 from vprof.result import Result
 from vprof.run.loaded import LoadedRun
-from vprof.topics.summary.analysis import summary_of
-from vprof.topics.summary.view import summary_view
 from vprof.topics.together import findings_of
 from vprof.topics.topic import Topic
 
@@ -25,6 +23,10 @@ def print_result(result: R, view: Callable[[R], list[Block]], as_json: bool) -> 
 
 
 def print_summary(run: LoadedRun, as_json: bool = False) -> None:
+    # Only here, as a summary loads every topic.
+    from vprof.topics.summary.analysis import summary_of
+    from vprof.topics.summary.view import summary_view
+
     print_result(summary_of(run), summary_view, as_json)
 
 

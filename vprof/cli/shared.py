@@ -55,16 +55,19 @@ class Shared:
     dask: Annotated[str | None, _option("ADDRESS", "A Dask scheduler whose workers see the files.")] = None
 
     def load(self, *inputs: str) -> "LoadedRun":
-        from vprof.api import load, loaded_run
+        from vprof.run.loaded import load_run
+        from vprof.run.options import Options, parse_window
         from vprof.run.workers import dask_executor
 
         keywords = dataclasses.asdict(self)
-        if (address := keywords.pop("dask")) is None:
-            return loaded_run(load(*inputs, **keywords))
+        address, window = keywords.pop("dask"), keywords.pop("window")
+        options = Options(None if window is None else parse_window(window), **keywords)
+        if address is None:
+            return load_run(inputs, options)
         if self.no_cache:
             raise VprofError("--dask needs the workers' caches, so it cannot be used with --no-cache.")
         with dask_executor(address) as executor:
-            return loaded_run(load(*inputs, **keywords, executor=executor))
+            return load_run(inputs, options, executor)
 
 
 def with_shared_options(command: Callable[..., None]) -> Callable[..., None]:

@@ -8,7 +8,7 @@ from vprof.finding import Finding, ranked
 from vprof.render.section import Section
 from vprof.run.loaded import LoadedRun
 from vprof.tables.export_format import Piece
-from vprof.topics import TOPICS, inputs, startup
+from vprof.topics import TOPICS, inputs
 from vprof.topics.ceiling.analysis import known_ceiling
 from vprof.topics.plan.gains import with_predictions
 from vprof.topics.topic import FindingRule, Topic
@@ -29,16 +29,15 @@ def _findings_of_rule(run: LoadedRun, rule: FindingRule) -> list[Finding]:
 
 def findings_of(run: LoadedRun, topic: Topic | None = None) -> list[Finding]:
     """In the order to act on them. With a topic, only those that bear on it."""
-    rules = [rule for each in _topics() for rule in each.rules if _bears_on(run, rule, topic)]
+    rules = (*inputs.TOPIC.rules, *topic.rules, *topic.related_rules) if topic else _all_rules(run)
     chosen = [finding for rule in rules for finding in _findings_of_rule(run, rule)]
     return ranked(chosen, about_the_rate=_is_about_the_rate(run))
 
 
-def _bears_on(run: LoadedRun, rule: FindingRule, topic: Topic | None) -> bool:
-    if topic is None:
-        # Another run's log still tells of its own start, but only to someone who asks about that.
-        return not (run.sifted.log_is_foreign and rule in startup.TOPIC.rules)
-    return rule in (*topic.rules, *topic.related_rules, *inputs.TOPIC.rules)
+def _all_rules(run: LoadedRun) -> list[FindingRule]:
+    """Another run's log still tells of its own start, but only to someone who asks about that."""
+    told = [listed for listed in TOPICS if not (listed.name == "startup" and run.sifted.log_is_foreign)]
+    return [rule for listed in told for rule in listed.topic.rules]
 
 
 def _is_about_the_rate(run: LoadedRun) -> bool:

@@ -5,7 +5,6 @@ from vprof.finding import Finding
 from vprof.phrases import RECORD_COMMAND, counted, listed, shortened, step_noun
 from vprof.run.loaded import LoadedRun
 from vprof.topics.advice import for_engine, with_record_command
-from vprof.topics.startup.analysis import startup_of
 from vprof.trace.phases import Phase
 from vprof.trace.rank.damage import JOINED, LOST_KERNELS, NO_CALLS
 
@@ -27,6 +26,13 @@ def _record_again(run: LoadedRun, sentence: str, trace: str = "cuda") -> str:
     return for_engine(run, vllm=f"{sentence}:\n{commands}", other=f"{sentence}.")
 
 
+def _holds_a_start(run: LoadedRun) -> bool:
+    # Only here: most topics show these findings, and few runs need the startup topic, which is slow to load.
+    from vprof.topics.startup.analysis import startup_of
+
+    return bool(startup_of(run).starts)
+
+
 def no_gpu_work(run: LoadedRun) -> Finding | None:
     if not run.has_trace:
         return None
@@ -40,7 +46,7 @@ def no_gpu_work(run: LoadedRun) -> Finding | None:
     elif health.profiler == "torch":
         text += ". vLLM's frontend writes a trace like this beside those of its workers."
         fix = "Give vprof the whole folder, or the workers' traces: they have 'rank' in their names."
-    elif startup_of(run).starts:
+    elif _holds_a_start(run):
         text += ": the server ran on CPU, stopped before any GPU work, or has workers that nsys did not follow."
         fix = _record_again(run, "The log still tells of the start. For steps on a GPU, record while it serves")
     else:
@@ -52,7 +58,7 @@ def no_gpu_work(run: LoadedRun) -> Finding | None:
 
 def graph_capture(run: LoadedRun) -> Finding | None:
     """A whole start captures graphs too, but has its own answer."""
-    if not run.has_trace or run.trace.main_phase or startup_of(run).starts:
+    if not run.has_trace or run.trace.main_phase or _holds_a_start(run):
         return None
     launches = [table.launches for table in run.trace.all_tables]
     captured = max((each.graphs_captured for each in launches), default=0)

@@ -12,8 +12,8 @@ from vprof.predict.setup import NETWORKS, Setup
 from vprof.predict.step_time import step_budget
 from vprof.topics.advice import for_engine, takes_vllm_flags
 from vprof.topics.kernels.findings import deepgemm_disabled, marlin_fallback, untuned_kernels
-from vprof.topics.ops.traced import main_phase_ops
 from vprof.topics.plan.describe import USE_RDMA
+from vprof.topics.plan.measured import traced_ops
 from vprof.topics.plan.planner import Planner
 from vprof.topics.plan.result import Cause, Status
 from vprof.topics.plan.words import rate_words
@@ -116,13 +116,13 @@ def _no_nvlink(case: _Case) -> Cause | None:
 
 def _slow_kernels(case: _Case) -> Cause:
     run, name = case.planner.run, "slow or fallback kernels"
-    if case.is_traced and (step := main_phase_ops(run)) and step.ops["lost_ms"].notna().any():
+    if case.is_traced and (ops := traced_ops(run)) is not None and ops["lost_ms"].notna().any():
         # Usual kernels lose some time against good ones too, so only what exceeds the healthy step's counts.
         expected, traced = case.planner.blind.predict(case.healthy).budget_ms, case.planner.evidence.measurements[0]
         if traced.parts_ms:
             lost_ms = sum(traced.parts_ms.get(part, 0) - expected[part] for part in _KERNEL_PARTS)
         else:
-            lost_ms = float(step.ops["lost_ms"].sum())
+            lost_ms = float(ops["lost_ms"].sum())
         is_slow = lost_ms >= thresholds.WORTH_NAMING * case.gap_ms
         shown: tuple[Status, str] = (
             ("confirmed", f"in the trace they take {milliseconds(lost_ms)} too long")

@@ -3,6 +3,8 @@
 import math
 from dataclasses import dataclass, field, replace
 
+import pandas as pd
+
 from vprof import thresholds
 from vprof.catalog.roles import COMM_ROWS
 from vprof.catalog.step_costs import STEP_COSTS
@@ -17,7 +19,6 @@ from vprof.topics.capture.profiler import slows_the_host
 from vprof.topics.ceiling.measured import as_measured
 from vprof.topics.comparable import likely_context
 from vprof.topics.evidence import runs_without_graphs
-from vprof.topics.ops.traced import main_phase_ops
 from vprof.topics.rate import FROM_A_BENCHMARK, FROM_THE_FLAG, FROM_THE_LOG, FROM_THE_TRACE
 
 _NEEDS_ACCEPTANCE = "Under speculation, {} gives a step's time only with the acceptance length: pass --acceptance N."
@@ -105,9 +106,17 @@ def _traced_parts(run: LoadedRun, setup: Setup, rows_ms: dict[str, float]) -> Bu
     if set(parts) != {part for part, ms in step_budget(setup, STEP_COSTS).items() if ms} - {"lm_head"}:
         return None
     # The output head often keeps its type when the other weights change theirs, so it is timed apart.
-    named = main_phase_ops(run)
-    head_ms = named.ops.loc[named.ops["op"] == "lm_head", "ms"].sum() if named else 0
+    ops = traced_ops(run)
+    head_ms = 0 if ops is None else ops.loc[ops["op"] == "lm_head", "ms"].sum()
     return parts | {"gemm": parts["gemm"] - head_ms, "lm_head": head_ms} if 0 < head_ms < parts["gemm"] else None
+
+
+def traced_ops(run: LoadedRun) -> pd.DataFrame | None:
+    """The rows of `vprof ops` for the trace's decode step."""
+    from vprof.topics.ops.traced import main_phase_ops  # only here, as a plan without a trace should start quickly
+
+    step = main_phase_ops(run)
+    return step.ops if step else None
 
 
 def _in_the_flag(run: LoadedRun, nothing: Evidence) -> Evidence | str | None:
