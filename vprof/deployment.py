@@ -59,6 +59,10 @@ class Deployment:
         """Whether the named field is known, and from there."""
         return getattr(self, name) is not None and self.sources.get(name) is origin
 
+    def is_shown(self, name: str) -> bool:
+        """Whether an input or a flag gave the named field, which is then neither unknown nor assumed."""
+        return self.sources.get(name) not in (None, Origin.ASSUMED)
+
     @property
     def may_draft(self) -> bool:
         """Speculation is known to be on, or an acceptance length implies it."""

@@ -39,6 +39,11 @@ def listed(items: Iterable[object]) -> str:
     return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
 
 
+def capitalised(words: str) -> str:
+    """Unlike str.capitalize, it leaves "MoE" and "NCCL" as they are."""
+    return words[0].upper() + words[1:]
+
+
 def shortened(text: str, length: int = 160) -> str:
     return text if len(text) <= length else text[: length - 3] + "..."
 

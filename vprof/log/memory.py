@@ -22,11 +22,12 @@ class LoggedMemory:
 
 
 def logged_memory(start_log: StartLog) -> LoggedMemory:
-    given = Arguments(start_log).given
+    arguments = Arguments(start_log)
+    given = arguments.given
     utilization = given.get("gpu_memory_utilization", "")
     return LoggedMemory(
         _least(start_log, LineKind.KV_MEMORY, _CACHE_GIB),
-        given.get("kv_cache_memory_bytes", "None") != "None",
+        arguments.named("kv_cache_memory_bytes") is not None,
         float(utilization) if re.fullmatch(r"0\.\d+|1\.0", utilization) else None,
         count(given.get("max_seq_len")) or count(given.get("max_model_len")),
         _least(start_log, LineKind.KV_SIZED, _CONCURRENCY),

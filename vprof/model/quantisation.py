@@ -53,8 +53,12 @@ def configured_kv_name(config: Config) -> str | None:
     return name if isinstance(name, str) and name.lower() not in ("", "none") else None
 
 
-def stored_dtypes(model: Model, chosen: Dtype | None) -> list[Dtype]:
-    """A chosen type replaces the config's, but what the config leaves unquantised stays so."""
+@lru_cache(maxsize=32)
+def matrix_dtypes(model: Model, chosen: Dtype | None) -> list[Dtype]:
+    """A chosen type replaces the config's, but what the config leaves unquantised stays so.
+
+    Looking up every matrix in the settings is slow. Callers share the list, so none may change it.
+    """
     config, weights = model.config, lay_out(model).weights
     plain, settings = plain_dtype(config), _settings(config)
     if chosen and chosen.bits >= plain.bits:

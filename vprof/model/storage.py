@@ -3,14 +3,13 @@
 import re
 from collections import defaultdict
 from dataclasses import dataclass
-from functools import lru_cache
 
 from vprof import thresholds
 from vprof.catalog.dtypes import BF16, FP32, Dtype, chosen_dtype, converts_only_experts, find_dtype, online_dtype
 from vprof.deployment import Deployment, Origin
 from vprof.errors import VprofError
 from vprof.model.layout import Layout, Part, Weight
-from vprof.model.quantisation import is_quantised, plain_dtype, stored_dtypes
+from vprof.model.quantisation import is_quantised, matrix_dtypes, plain_dtype
 from vprof.phrases import listed
 from vprof.tables.model import LAYER_NUMBER, Model
 
@@ -61,12 +60,6 @@ def storage_of(model: Model, layout: Layout, deployment: Deployment) -> Storage:
     if model.unread_shards or len(model.tensors):
         words.append(f"The safetensors files were not used: {model.unread_shards or 'their names are new to vprof.'}")
     return Storage(_sizes(layout, dtypes), [dtype.name for dtype in dtypes], words)
-
-
-@lru_cache(maxsize=32)
-def matrix_dtypes(model: Model, chosen: Dtype | None) -> list[Dtype]:
-    """Looking up every matrix in the quantisation settings is slow. Callers share the list, so none may change it."""
-    return stored_dtypes(model, chosen)
 
 
 def _choice(model: Model, deployment: Deployment) -> _Choice | None:

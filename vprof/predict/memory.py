@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 
+from vprof import thresholds
 from vprof.predict.setup import Setup
 
 GIB = 2**30
@@ -10,7 +11,6 @@ USUAL_UTILIZATION = 0.9  # vLLM's default for --gpu-memory-utilization
 HIGHEST_UTILIZATION = 0.95
 # Of the GPU's memory, for activations, graphs and NCCL. vLLM's limits grow with the GPU, and logs show 1% to 7%.
 _WORKING_SHARE = 0.04
-_USUAL_TOKENS_IN_A_STEP = 2048
 _COMPRESSOR_STATE_BYTES = 4
 _LENGTH_MARGIN = 0.9
 
@@ -89,7 +89,7 @@ def check_memory(setup: Setup, weights: float, room: Room, rules: CacheRules) ->
 
 def request_bytes(setup: Setup, length: int, rules: CacheRules) -> float:
     """The most that a request of this length takes on one GPU."""
-    return rules.padding * _cache_bytes(setup, length, rules.tokens_in_a_step or _USUAL_TOKENS_IN_A_STEP)
+    return rules.padding * _cache_bytes(setup, length, rules.tokens_in_a_step or thresholds.PROMPT_TOKENS_IN_A_STEP)
 
 
 def _cache_bytes(setup: Setup, length: int, in_flight: int) -> float:

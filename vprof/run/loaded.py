@@ -6,7 +6,7 @@ from concurrent.futures import Executor
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from vprof.deployment import Deployment
 from vprof.log.run_log import RunLog
@@ -27,12 +27,13 @@ from vprof.trace.run_trace import RunTrace
 from vprof.trace.shown import Shown
 
 T = TypeVar("T")
+P = ParamSpec("P")
 
 
 class LoadedRun:
     def __init__(self, options: Options, inputs: Inputs, trace_files: TraceFiles) -> None:
         self.options, self.inputs, self.trace_files = options, inputs, trace_files
-        self.worked_out: dict[object, Any] = {}  # by what worked it out, such as a function marked `once_per_run`
+        self.worked_out: dict[object, Any] = {}  # by the functions marked `once_per_run`
 
     @property
     def label(self) -> str:
@@ -133,13 +134,13 @@ def load_run(paths: Sequence[str | Path], options: Options, executor: Executor |
     return run
 
 
-def once_per_run(work_out: Callable[[LoadedRun], T]) -> Callable[[LoadedRun], T]:
+def once_per_run(work_out: Callable[Concatenate[LoadedRun, P], T]) -> Callable[Concatenate[LoadedRun, P], T]:
     """Keeps a function's result with its run, so that topics can ask for each other's results freely."""
 
     @functools.wraps(work_out)
-    def remembered(run: LoadedRun) -> T:
-        if remembered not in run.worked_out:
-            run.worked_out[remembered] = work_out(run)
-        return run.worked_out[remembered]
+    def remembered(run: LoadedRun, /, *arguments: P.args, **keywords: P.kwargs) -> T:
+        if (key := (remembered, arguments, tuple(keywords.items()))) not in run.worked_out:
+            run.worked_out[key] = work_out(run, *arguments, **keywords)
+        return run.worked_out[key]
 
     return remembered

@@ -3,13 +3,28 @@
 import functools
 from collections.abc import Callable
 from dataclasses import replace
+from typing import TypeVar
 
 from vprof import thresholds
+from vprof.errors import VprofError
 from vprof.finding import Finding
 from vprof.log.starts import StartLog
 from vprof.phrases import counted, figure, milliseconds
 from vprof.run.loaded import LoadedRun
+from vprof.tables.model import BadSize
 from vprof.trace.phases import Phase
+
+T = TypeVar("T")
+
+
+def answer_or_need(analyse: Callable[[LoadedRun], T], run: LoadedRun) -> T | str:
+    """The result, or the sentence that asks for what it lacks. A config that is wrong stays an error."""
+    try:
+        return analyse(run)
+    except BadSize:
+        raise
+    except VprofError as error:
+        return str(error)
 
 
 def in_main_phase(judge: Callable[[LoadedRun, Phase], Finding | None]) -> Callable[[LoadedRun], Finding | None]:

@@ -6,7 +6,7 @@ import pandas as pd
 
 from vprof.finding import Finding, ranked
 from vprof.render.section import Section
-from vprof.run.loaded import LoadedRun
+from vprof.run.loaded import LoadedRun, once_per_run
 from vprof.tables.export_format import Piece
 from vprof.topics import TOPICS, inputs
 from vprof.topics.ceiling.analysis import known_ceiling
@@ -18,13 +18,11 @@ def _topics() -> list[Topic]:
     return [listed.topic for listed in TOPICS]
 
 
+@once_per_run
 def _findings_of_rule(run: LoadedRun, rule: FindingRule) -> list[Finding]:
-    """Worked out once, and only if a command shows them."""
-    if (key := (_findings_of_rule, rule)) not in run.worked_out:
-        given = rule(run)
-        found = [given] if isinstance(given, Finding) else given or ()
-        run.worked_out[key] = [with_predictions(run, finding) for finding in found]
-    return run.worked_out[key]
+    given = rule(run)
+    found = [given] if isinstance(given, Finding) else given or ()
+    return [with_predictions(run, finding) for finding in found]
 
 
 def findings_of(run: LoadedRun, topic: Topic | None = None) -> list[Finding]:

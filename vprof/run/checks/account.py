@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from vprof.deployment import Deployment
+from vprof.phrases import capitalised
 from vprof.tables.expert_counts import ExpertCounts
 from vprof.tables.model import Model
 from vprof.trace.shown import Depth
@@ -81,7 +82,7 @@ class Disagreement:
     def sentence(self) -> str:
         verb = {"flag": "contradicts", "routes": "do not belong with"}.get(self.left_out.kind, "does not belong with")
         name = self.left_out.name
-        return f"{name[0].upper()}{name[1:]} {verb} {self.kept.name}: {self.reasons}."
+        return f"{capitalised(name)} {verb} {self.kept.name}: {self.reasons}."
 
     @property
     def remedy(self) -> str:

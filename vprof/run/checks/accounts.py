@@ -18,8 +18,7 @@ from vprof.log.arguments import Arguments
 from vprof.log.ending import find_ending
 from vprof.log.settings import logged_capability, read_settings
 from vprof.log.starts import StartLog
-from vprof.model.quantisation import is_quantised
-from vprof.model.storage import matrix_dtypes
+from vprof.model.quantisation import is_quantised, matrix_dtypes
 from vprof.phrases import listed
 from vprof.run.checks.account import Account, WeightTypes
 from vprof.run.checks.model_rules import layout_of

@@ -10,12 +10,13 @@ from vprof.errors import VprofError
 from vprof.model.traffic import Read, Traffic, logged_traffic, model_traffic, verified_tokens
 from vprof.phrases import byte_size, milliseconds
 from vprof.run.loaded import LoadedRun, once_per_run
-from vprof.tables.model import BadSize, Model
+from vprof.tables.model import Model
 from vprof.topics.ceiling.assumptions import bandwidth_words, default_words, serving_words
 from vprof.topics.ceiling.measured import Measured, as_measured
 from vprof.topics.ceiling.mismatch import rate_bound, rate_mismatch, row_bound, row_mismatch, size_mismatch
 from vprof.topics.ceiling.result import Basis, Ceiling
 from vprof.topics.ceiling.waterfall import StepFit
+from vprof.topics.evidence import answer_or_need
 from vprof.topics.inputs.findings import ceiling_refusal
 
 _ROUNDING = 1 + 1e-9
@@ -36,12 +37,8 @@ def ceiling_of(run: LoadedRun) -> Ceiling:
 @once_per_run
 def ceiling_or_need(run: LoadedRun) -> Ceiling | str:
     """For answers that go on without a ceiling."""
-    try:
-        ceiling = ceiling_of(run)
-    except BadSize:
-        raise
-    except VprofError as error:
-        return str(error)
+    if isinstance(ceiling := answer_or_need(ceiling_of, run), str):
+        return ceiling
     # From a log alone it holds only for a dense model, which is worth saying only beside a measured rate.
     return ceiling if run.model or ceiling.measured_tokens_per_s_per_request else ADD_THE_MODEL
 

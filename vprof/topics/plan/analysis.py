@@ -5,7 +5,6 @@ from dataclasses import asdict, fields
 
 import pandas as pd
 
-from vprof.deployment import Origin
 from vprof.errors import VprofError
 from vprof.phrases import listed
 from vprof.run.loaded import LoadedRun, once_per_run
@@ -44,7 +43,7 @@ def plan_for(run: LoadedRun, changes: Sequence[object]) -> Plan:
 def _plan(planner: Planner, outcomes: list[Outcome]) -> Plan:
     evidence, now = planner.evidence, planner.now
     baseline = Baseline(
-        **vars(planner.predicted({}, planner.blind)),
+        **vars(planner.baseline),
         measured_step_ms=evidence.step_ms,
         measured_tokens_per_s_per_request=now.tokens_per_s_per_request if evidence.step_ms else None,
         measured_source=evidence.source if evidence.step_ms else None,
@@ -67,7 +66,7 @@ def _assumptions(planner: Planner) -> list[str]:
     words = []
     if assumed := assumed_options(planner):
         words.append(f"No input shows these, so they are assumed: {listed(assumed)}. Pass what differs.")
-    if not setup.eager and deployment.sources.get("eager") in (None, Origin.ASSUMED) and planner.is_calibrated:
+    if not setup.eager and not deployment.is_shown("eager") and planner.is_calibrated:
         words.append("The run is taken to have CUDA graphs. If it may not, add the server's log.")
     words += setup.holding.shard.storage.assumptions
     if tested:

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from vprof import thresholds
 from vprof.catalog.roles import IDLE_ROWS
 from vprof.catalog.step_costs import STEP_COSTS
-from vprof.deployment import Origin
 from vprof.phrases import RECORD_COMMAND, counted, figure, listed, milliseconds
+from vprof.predict.calibration import Prediction
 from vprof.predict.setup import NETWORKS, Setup
 from vprof.predict.step_time import step_budget
 from vprof.topics.advice import for_engine, takes_vllm_flags
@@ -33,20 +33,19 @@ _KERNEL_PARTS = ("gemm", "lm_head", "moe", "attention")
 class _Case:
     planner: Planner
     healthy: Setup
-    healthy_ms: float
+    predicted: Prediction  # for the healthy setup
     gap_ms: float
+
+    @property
+    def healthy_ms(self) -> float:
+        return self.predicted.step_ms
 
     @property
     def is_traced(self) -> bool:
         return self.planner.evidence.source == FROM_THE_TRACE
 
-    @property
-    def source(self) -> str | None:
-        return FROM_THE_FLAG if self.planner.evidence.given_step_ms else self.planner.evidence.source
-
     def shows(self, field: str) -> bool:
-        """Whether an input or a flag gave this field of the deployment."""
-        return self.planner.run.deployment.sources.get(field) not in (None, Origin.ASSUMED)
+        return self.planner.run.deployment.is_shown(field)
 
     def extra_ms(self, setup: Setup) -> float:
         return sum(step_budget(setup, STEP_COSTS, self.planner.tested).values()) - self.healthy_ms
@@ -61,10 +60,10 @@ class _Case:
         return Cause(name, status, because, explains_ms, share, supposing, command, look_for)
 
 
-def causes_of(planner: Planner, healthy: Setup, measured_ms: float) -> list[Cause]:
+def causes_of(planner: Planner, healthy: Setup, predicted: Prediction, measured_ms: float) -> list[Cause]:
     """Those that the inputs show first, and then by how much each could explain."""
-    evidence, predicted = planner.evidence, planner.blind.predict(healthy)
-    case = _Case(planner, healthy, predicted.step_ms, measured_ms - predicted.step_ms)
+    evidence = planner.evidence
+    case = _Case(planner, healthy, predicted, measured_ms - predicted.step_ms)
     of_the_server, of_the_count = ([cause for judge in judges if (cause := judge(case))] for judges in _JUDGES)
     if evidence.given_step_ms and evidence.step_ms and evidence.step_ms <= predicted.high_ms:
         normal = f"{evidence.source} shows the server decoding at a normal {rate_words(planner.now)}"
@@ -85,8 +84,7 @@ def _eager_mode(case: _Case) -> Cause:
     test = ("grep -oE 'enforce_eager=\\w+' SERVER.log", "enforce_eager=True")
     # Hosts differ several times over, so this is the slow end of their range.
     slowest_ms = case.planner.blind.predict(replace(case.healthy, eager=True)).high_ms
-    usual_range_ms = case.planner.blind.predict(case.healthy).high_ms
-    cause = case.cause("eager mode", shown, slowest_ms - usual_range_ms, "", test)
+    cause = case.cause("eager mode", shown, slowest_ms - case.predicted.high_ms, "", test)
     remedy = for_engine(case.planner.run, vllm="Remove --enforce-eager.", other="Turn CUDA graphs on.")
     return replace(cause, remedy=remedy) if cause.status == "confirmed" else cause
 
@@ -118,7 +116,7 @@ def _slow_kernels(case: _Case) -> Cause:
     run, name = case.planner.run, "slow or fallback kernels"
     if case.is_traced and (ops := traced_ops(run)) is not None and ops["lost_ms"].notna().any():
         # Usual kernels lose some time against good ones too, so only what exceeds the healthy step's counts.
-        expected, traced = case.planner.blind.predict(case.healthy).budget_ms, case.planner.evidence.measurements[0]
+        expected, traced = case.predicted.budget_ms, case.planner.evidence.measurements[0]
         if traced.parts_ms:
             lost_ms = sum(traced.parts_ms.get(part, 0) - expected[part] for part in _KERNEL_PARTS)
         else:
@@ -162,7 +160,7 @@ def _waiting(case: _Case) -> Cause | None:
 
 
 def _prefill_counted(case: _Case) -> Cause:
-    source = case.source
+    _, source = case.planner.evidence.asked_about
     shown: tuple[Status, str] = ("possible", "")
     if source != FROM_THE_FLAG:
         shown = ("ruled out", f"{source} times decoding apart")
@@ -173,7 +171,8 @@ def _prefill_counted(case: _Case) -> Cause:
 
 def _chunks_counted(case: _Case) -> Cause:
     """Under speculation a streamed chunk holds all the tokens of a step, so counting chunks gives steps/s."""
-    source, healthy = case.source, case.healthy
+    _, source = case.planner.evidence.asked_about
+    healthy = case.healthy
     shown: tuple[Status, str] = ("possible", "")
     if source != FROM_THE_FLAG:
         shown = ("ruled out", f"{source} counts tokens")

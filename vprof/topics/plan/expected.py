@@ -10,7 +10,6 @@ from vprof.run.loaded import LoadedRun, once_per_run
 from vprof.topics.plan.causes import causes_of
 from vprof.topics.plan.planner import Planner, known_planner, rates_of
 from vprof.topics.plan.result import Expected, Verdict
-from vprof.topics.rate import FROM_THE_FLAG
 
 
 def healthy(setup: Setup) -> Setup:
@@ -23,10 +22,8 @@ def expected_of(run: LoadedRun) -> Expected | None:
     planner = known_planner(run)
     if planner is None or planner.now.fits is False:
         return None
-    setup, evidence = healthy(planner.setup), planner.evidence
-    # The user's own figure is the one that they ask about.
-    measured_ms = evidence.given_step_ms or evidence.step_ms
-    source = FROM_THE_FLAG if evidence.given_step_ms else evidence.source
+    setup = healthy(planner.setup)
+    measured_ms, source = planner.evidence.asked_about
     if run.has_trace and not run.trace.phases["decode"] and not measured_ms:
         return None
     predicted = planner.blind.predict(setup)
@@ -44,7 +41,7 @@ def expected_of(run: LoadedRun) -> Expected | None:
         measured_tokens_per_s_per_request=measured_ms and setup.acceptance and 1000 * setup.acceptance / measured_ms,
         measured_source=source if measured_ms else None,
         verdict=verdict,
-        causes=causes_of(planner, setup, measured_ms) if measured_ms and verdict == "well below" else [],
+        causes=causes_of(planner, setup, predicted, measured_ms) if measured_ms and verdict == "well below" else [],
         assumed=assumed_options(planner),
     )
 
@@ -63,7 +60,7 @@ def assumed_options(planner: Planner) -> list[str]:
         f"--link {setup.link}": setup.link is not None and deployment.link is None,
         f"--batch {setup.batch}": not evidence.knows_batch,
         f"--context {setup.context}": not evidence.knows_context,
-        f"--draft-tokens {setup.draft_tokens}": deployment.sources.get("draft_tokens") in (None, Origin.ASSUMED)
+        f"--draft-tokens {setup.draft_tokens}": not deployment.is_shown("draft_tokens")
         and (setup.draft_tokens > 0 or not planner.run.has_trace),
     }
     return [option for option, assumed in is_assumed.items() if assumed]

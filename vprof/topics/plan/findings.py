@@ -2,7 +2,7 @@
 
 from vprof.deployment import Origin
 from vprof.finding import Finding, Kind
-from vprof.phrases import listed, milliseconds
+from vprof.phrases import capitalised, listed, milliseconds
 from vprof.run.loaded import LoadedRun
 from vprof.topics.plan.expected import expected_of
 from vprof.topics.plan.gains import gain_to_health
@@ -46,7 +46,7 @@ def _cause_lines(cause: Cause) -> list[str]:
     share = cause.explains_share or 0
     amount = "all of it" if share >= _ALL_OF_IT else f"{share:.0%} of it ({milliseconds(cause.explains_ms or 0)})"
     verb = "explains" if cause.status == "confirmed" else "could explain"
-    sentence = " ".join(filter(None, [f"{cause.name[0].upper()}{cause.name[1:]} {verb} {amount}", cause.supposing]))
+    sentence = " ".join(filter(None, [f"{capitalised(cause.name)} {verb} {amount}", cause.supposing]))
     opening = f"- {sentence}: {cause.because}." if cause.because else f"- {sentence}."
     if cause.remedy:
         return [f"{opening} {cause.remedy}"]

@@ -40,6 +40,11 @@ class Evidence:
         return None if self.knows_context else self.setup.context
 
     @property
+    def asked_about(self) -> tuple[float | None, str | None]:
+        """The step that is held against a healthy one, and its source. The user's own figure comes first."""
+        return (self.given_step_ms, FROM_THE_FLAG) if self.given_step_ms else (self.step_ms, self.source)
+
+    @property
     def step_ms(self) -> float | None:
         """Measured under that very load."""
         return next((found.step_ms for found in self.measurements if found.setup == self.setup), None)
@@ -123,7 +128,7 @@ def _in_the_flag(run: LoadedRun, nothing: Evidence) -> Evidence | str | None:
     if not run.given_rate:
         return None
     if not (acceptance := nothing.setup.acceptance):
-        return _NEEDS_ACCEPTANCE.format("--rate")
+        return _NEEDS_ACCEPTANCE.format(FROM_THE_FLAG)
     measurement = Measurement(nothing.setup, 1000 * acceptance / run.given_rate)
     return replace(nothing, source=FROM_THE_FLAG, measurements=[measurement])
 
@@ -198,7 +203,7 @@ def _in_the_log(run: LoadedRun, nothing: Evidence) -> Evidence | str | None:
     if not run.log.serving or run.log.serving.by_batch.empty:
         return None
     if not (acceptance := nothing.setup.acceptance):
-        return _NEEDS_ACCEPTANCE.format("the log")
+        return _NEEDS_ACCEPTANCE.format(FROM_THE_LOG)
     by_batch = run.log.serving.by_batch.sort_values("windows", ascending=False, kind="stable")
     measurements = [
         Measurement(
@@ -229,7 +234,7 @@ def _at_the_load(run: LoadedRun, found: Evidence, measurements: list[Measurement
 
 
 def evidence_words(evidence: Evidence) -> str:
-    """As in "calibrated on the log, at 2 batch sizes"."""
+    """As in "calibrated on the log, at 2 loads"."""
     first, loads = evidence.measurements[0], len(evidence.measurements)
     what = "the trace's operations" if first.parts_ms else evidence.source
     return f"{what}, at {counted(loads, 'load')}" if loads > 1 else f"{what}"

@@ -11,9 +11,9 @@ from vprof.predict.links import tested_link
 from vprof.predict.memory import GIB
 from vprof.predict.setup import Setup, setup_of
 from vprof.run.loaded import LoadedRun, once_per_run
-from vprof.tables.model import BadSize
 from vprof.topics.advice import takes_vllm_flags
 from vprof.topics.ceiling.analysis import ceiling_of, hardware_or_ask
+from vprof.topics.evidence import answer_or_need
 from vprof.topics.inputs.findings import ceiling_refusal
 from vprof.topics.plan.changes import changed
 from vprof.topics.plan.describe import differences, placement_words
@@ -55,16 +55,22 @@ class Planner:
         return [*self.evidence.set_aside, *filter(None, [self._why_measurements_are_unfit])]
 
     @cached_property
+    def baseline(self) -> Outcome:
+        """The run as it is, predicted blind."""
+        return self._outcome(self.setup, {}, self.blind)
+
+    @cached_property
     def now(self) -> Outcome:
         """The run as it is: measured, or else predicted."""
-        outcome = self.predicted({}, self._predictor)
+        outcome = self._outcome(self.setup, {}, self._predictor) if self.is_calibrated else self.baseline
         if not (step_ms := self.evidence.step_ms):
             return outcome
-        return with_times(outcome, self.setup, Prediction(step_ms, step_ms, step_ms, {}))
+        return _with_times(outcome, self.setup, Prediction(step_ms, step_ms, step_ms, {}))
 
     def option(self, change: Change) -> Outcome:
         """With its gains over the run as it is."""
-        after, outcome = changed(self.setup, change), self.predicted(change, self._predictor)
+        after = changed(self.setup, change)
+        outcome = self._outcome(after, change, self._predictor)
         if outcome.step_ms is None:
             return outcome
         if after.draft_tokens:
@@ -73,7 +79,7 @@ class Planner:
         now = self.now
         if self.evidence.step_ms and not self.is_calibrated and after.eager == self.setup.eager:
             # Else the formula's distance from the measurement would pass for the change's effect.
-            now = self.predicted({}, self.blind)
+            now = self.baseline
             against = f"Its gain is over the {rate_words(now)} predicted for this run, not over what was measured."
             outcome = replace(outcome, assumptions=[*outcome.assumptions, against])
         return _with_gains(outcome, now)
@@ -84,8 +90,9 @@ class Planner:
             return self.blind
         return Predictor(self.evidence.measurements, self.tested, self.evidence.assumed_context)
 
-    def predicted(self, change: Change, predictor: Predictor) -> Outcome:
-        setup, deployment = changed(self.setup, change), self.run.deployment
+    def _outcome(self, setup: Setup, change: Change, predictor: Predictor) -> Outcome:
+        """`setup` is the run's, with the change made."""
+        deployment = self.run.deployment
         check, made = self.capacity.check(setup, change.get("gpu")), differences(self.setup, setup, change, deployment)
         # What was measured evidently ran, whatever the estimate of its memory says.
         has_run = any(measured.setup == setup for measured in self.evidence.measurements)
@@ -114,7 +121,7 @@ class Planner:
         if not fit.can_start:
             return outcome
         # A batch that the cache cannot hold has a step's time, but no request would get that rate.
-        return with_times(outcome, replace(setup, acceptance=None) if fit.why_not else setup, predictor.predict(setup))
+        return _with_times(outcome, replace(setup, acceptance=None) if fit.why_not else setup, predictor.predict(setup))
 
 
 def rates_of(setup: Setup, predicted: Prediction, requests: int = 1) -> list[float | None]:
@@ -123,7 +130,7 @@ def rates_of(setup: Setup, predicted: Prediction, requests: int = 1) -> list[flo
     return [setup.acceptance and 1000 * setup.acceptance * requests / step_ms for step_ms in steps_ms]
 
 
-def with_times(outcome: Outcome, setup: Setup, predicted: Prediction) -> Outcome:
+def _with_times(outcome: Outcome, setup: Setup, predicted: Prediction) -> Outcome:
     each, in_all = rates_of(setup, predicted), rates_of(setup, predicted, setup.batch * setup.holding.dp)
     return replace(
         outcome,
@@ -186,10 +193,5 @@ def _mismatch(run: LoadedRun) -> str | None:
 @once_per_run
 def known_planner(run: LoadedRun) -> Planner | None:
     """For answers that go on without predictions."""
-    try:
-        planner = planner_of(run)
-    except BadSize:
-        raise
-    except VprofError:
-        return None
-    return None if planner.evidence.is_contradicted or run.trace.host_only else planner
+    planner = answer_or_need(planner_of, run)
+    return None if isinstance(planner, str) or planner.evidence.is_contradicted or run.trace.host_only else planner

@@ -4,7 +4,7 @@ from dataclasses import asdict, replace
 
 import pandas as pd
 
-from vprof.phrases import counted, figure
+from vprof.phrases import capitalised, counted, figure
 from vprof.render.blocks import UNKNOWN, Block, Code, Column, Heading, Table, Text
 from vprof.render.display import shows
 from vprof.topics.plan.changes import MOST_CHANGES
@@ -44,17 +44,13 @@ def plan_details(plan: Plan) -> list[Block]:
     """Each change is named again, as a narrow table may have cut its name."""
     blocks: list[Block] = [Heading("What to do for each")] if plan.outcomes else []
     for number, outcome in enumerate(plan.outcomes, 1):
-        sentences = [f"{number}. {_capitalised(outcome.label)}.", outcome.how]
+        sentences = [f"{number}. {capitalised(outcome.label)}.", outcome.how]
         if outcome.fits is not False:
             sentences += [*outcome.assumptions, _break_even_words(outcome, plan.now)]
         blocks.append(Text(" ".join(filter(None, sentences))))
         blocks += [Code(f"vllm serve ... {outcome.flags}")] if outcome.flags else []
     assumptions = [*_memory_words(plan.now), *plan.assumptions]
     return [*blocks, Heading("Assumptions"), *(Text(f"- {sentence}", "muted") for sentence in assumptions)]
-
-
-def _capitalised(words: str) -> str:
-    return words[0].upper() + words[1:]
 
 
 def _now_words(plan: Plan) -> str:

@@ -7,7 +7,7 @@ import pandas as pd
 from vprof.catalog.startup_phases import PHASE_WORDS
 from vprof.log.quote import place
 from vprof.log.stories import error_shape
-from vprof.phrases import byte_size, counted, duration, figure, listed, shortened
+from vprof.phrases import byte_size, capitalised, counted, duration, figure, listed, shortened
 from vprof.render.blocks import Bar, Bars, Block, Code, Column, Heading, Table, Text
 from vprof.render.display import shows
 from vprof.topics.startup.result import Start, Startup
@@ -89,7 +89,7 @@ def _overview(startup: Startup) -> Table:
 
 def start_opening(start: Start) -> Iterator[Block]:
     headline = _headline(start)
-    yield Text(headline[0].upper() + headline[1:], "strong")
+    yield Text(capitalised(headline), "strong")
     if nodes := sorted({process.node for process in start.processes if process.node and process.rank is not None}):
         yield Text(f"On {counted(len(nodes), 'node')}: {listed(nodes)}.")
     if start.total_s and not start.whole:

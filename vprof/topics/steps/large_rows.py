@@ -4,6 +4,7 @@ from collections.abc import Collection
 
 from vprof import thresholds
 from vprof.catalog.roles import ROW_LABELS
+from vprof.phrases import capitalised
 from vprof.run.loaded import LoadedRun
 from vprof.trace.phases import Phase
 
@@ -43,7 +44,7 @@ def large_row_notes(run: LoadedRun, finding_ids: Collection[str]) -> list[str]:
 
 def _sentence(phase: Phase, rows: list[str], reason: str) -> str:
     labels = " and ".join(ROW_LABELS[row] for row in rows)
-    return f"{labels[0].upper()}{labels[1:]}, {phase.share(*rows):.0%} of a step: {reason}."
+    return f"{capitalised(labels)}, {phase.share(*rows):.0%} of a step: {reason}."
 
 
 def _reason(run: LoadedRun, row: str) -> str:

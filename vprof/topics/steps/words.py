@@ -2,7 +2,7 @@
 
 import pandas as pd
 
-from vprof.phrases import counted, figure, listed, milliseconds, step_noun
+from vprof.phrases import capitalised, counted, figure, listed, milliseconds, step_noun
 from vprof.render.blocks import Block, Column, Table, row_bars
 from vprof.trace.phases import Phase
 
@@ -51,7 +51,7 @@ def rate_words(phase: Phase) -> str:
 
 def verdict_words(phase: Phase) -> str:
     words = rate_words(phase)
-    return f"{words[0].upper()}{words[1:]}." + (
+    return f"{capitalised(words)}." + (
         "" if phase.busy_share is None else f" The GPU is busy {phase.busy_share:.0%} of the time."
     )
 
