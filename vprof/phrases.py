@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable
 
 RECORD_COMMAND = "vprof record -- vllm serve MODEL"
+RDMA_DOCKER_FLAGS = "--device /dev/infiniband --cap-add IPC_LOCK --ulimit memlock=-1"
 
 # Escape sequences and direction overrides in a kernel name or a log line must not act on the terminal.
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")

@@ -75,6 +75,7 @@ def test_a_link_given_as_tcp_comes_first_with_its_remedy_and_one_figure(dense):
     run = vprof.load(dense, gpu="GB10", tp=2, link="tcp", rate=17)
     first = run.summary().findings[0]
     assert (first.id, "/dev/infiniband" in first.fix) == ("below-expected", True)
+    assert "--cap-add IPC_LOCK --ulimit memlock=-1" in first.fix
     assert first.expected_gain_percent == pytest.approx(one(run, link="roce").gain_percent)
 
 

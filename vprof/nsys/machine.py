@@ -8,6 +8,7 @@ from vprof.errors import VprofError
 from vprof.nsys.find import INSTALL_HINT, find_nsys
 from vprof.nsys.importer import find_importer
 from vprof.nsys.probe import gpu_names, nsys_version, release
+from vprof.phrases import RDMA_DOCKER_FLAGS
 
 OLDEST_TRIED_NSYS = (2024, 3)
 RDMA_CLASS = Path("/sys/class/infiniband")
@@ -78,8 +79,7 @@ def _check_rdma() -> Check:
             "RDMA",
             False,
             f"{detail}, but {RDMA_DEVICES} offers none of them, so between nodes NCCL would use TCP",
-            "Start a container with --device /dev/infiniband --cap-add IPC_LOCK --ulimit memlock=-1. "
-            "On a host, run `modprobe ib_uverbs`.",
+            f"Start a container with {RDMA_DOCKER_FLAGS}. On a host, run `modprobe ib_uverbs`.",
         )
     if not any(ports.values()):
         return Check("RDMA", None, detail, "One node needs no link. Between nodes, check the cable and `rdma link`.")

@@ -6,7 +6,7 @@ from vprof import thresholds
 from vprof.finding import Finding
 from vprof.log.remedy import has_nccl_debug
 from vprof.log.starts import StartLog
-from vprof.phrases import byte_size, figure, milliseconds, step_noun
+from vprof.phrases import RDMA_DOCKER_FLAGS, byte_size, figure, milliseconds, step_noun
 from vprof.run.loaded import LoadedRun
 from vprof.tables.line_kinds import LineKind
 from vprof.topics.advice import for_engine
@@ -18,7 +18,7 @@ from vprof.topics.moe.findings import expert_imbalance
 from vprof.topics.rate import profilers_share
 from vprof.trace.phases import Phase
 
-_RDMA_DEVICES = "  docker run --device /dev/infiniband --cap-add IPC_LOCK --ulimit memlock=-1"
+_RDMA_DEVICES = f"  docker run {RDMA_DOCKER_FLAGS}"
 _TOKEN_EXCHANGES = ("dispatch", "combine", "all_to_all")
 _LATE_FIXES = {
     "slower kernels": "Check that GPU's clock and temperature under load, and that nothing else uses it",

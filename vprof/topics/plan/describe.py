@@ -5,14 +5,14 @@ from dataclasses import dataclass, field
 
 from vprof.catalog.dtypes import BF16, chosen_dtype
 from vprof.deployment import Deployment
-from vprof.phrases import counted
+from vprof.phrases import RDMA_DOCKER_FLAGS, counted
 from vprof.predict.setup import NETWORKS, Setup
 from vprof.topics.advice import speculation_flag
 from vprof.topics.plan.result import Change
 from vprof.topics.settings import model_name
 
 LINK_WORDS = {"nvlink": "NVLink", "pcie": "PCIe", "roce": "RDMA", "tcp": "TCP"}
-USE_RDMA = "Give the containers the RDMA devices (docker run --device /dev/infiniband), and unset NCCL_IB_DISABLE."
+USE_RDMA = f"Give the containers the RDMA devices (docker run {RDMA_DOCKER_FLAGS}), and unset NCCL_IB_DISABLE."
 _FEWEST_DEFAULT_SEQS = 128  # of vLLM's defaults for --max-num-seqs
 
 
