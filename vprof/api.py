@@ -26,6 +26,7 @@ from vprof.topics.moe.analysis import Moe
 from vprof.topics.ops.result import Ops
 from vprof.topics.plan.analysis import plan_for
 from vprof.topics.plan.result import Plan
+from vprof.topics.requests.analysis import Requests
 from vprof.topics.scaling.analysis import Scaling, analyse_scaling
 from vprof.topics.startup.result import Startup
 from vprof.topics.steps.analysis import steps_of
@@ -60,6 +61,7 @@ class Run:
         def comm(self) -> Comm: ...
         def ops(self) -> Ops: ...
         def moe(self) -> Moe: ...
+        def requests(self) -> Requests: ...
         def startup(self) -> Startup: ...
         def ceiling(self) -> Ceiling: ...
 
@@ -174,7 +176,7 @@ def load(
     no_cache: bool = False,
     executor: Executor | None = None,
 ) -> Run:
-    """Read reports, traces, logs, configs, routes, exports or folders of these as one run."""
+    """Read reports, traces, logs, configs, routes, benchmarks, exports, folders or a server's URL as one run."""
     options = Options(
         None if window is None else parse_window(window),
         *(step_range, batch, context, acceptance, gpu, bandwidth, tp, ep, weights),

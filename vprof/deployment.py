@@ -15,6 +15,8 @@ class Origin(str, Enum):
     TRACE = "trace"  # its events, or the command line that it recorded
     CONFIG = "config"
     LOG = "log"
+    METRICS = "metrics"  # a /metrics page, or the running server
+    BENCHMARK = "benchmark"
     ASSUMED = "assumed"  # vLLM's default, where no input describes a run
 
 

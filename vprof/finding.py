@@ -1,6 +1,6 @@
 """A finding, and the order in which findings are told."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -21,6 +21,9 @@ class Finding:
     gain_percent: float | None = None  # the most that tokens/s could rise
     saves_s: float | None = None  # the most that the start could shorten
     expected_gain_percent: float | None = None  # what the remedy is predicted to give
+    evidence: Mapping[str, object] = field(default_factory=dict, hash=False)  # the figures of its text, as data
+    # Whether the gains are of all requests together, while each one's rate may fall.
+    gains_in_all: bool = field(default=False, repr=False, metadata=NOT_IN_JSON)
     # Whether it slows some requests, but not the steady rate.
     passing: bool = field(default=False, repr=False, metadata=NOT_IN_JSON)
 

@@ -27,6 +27,8 @@ from vprof.topics.ops.analysis import ops_of
 from vprof.topics.ops.charts import roofline_chart
 from vprof.topics.plan.analysis import plan_for
 from vprof.topics.plan.charts import plan_chart
+from vprof.topics.requests.analysis import loads_of
+from vprof.topics.requests.charts import concurrency_chart, distribution_chart
 from vprof.topics.scaling.analysis import Scaling
 from vprof.topics.scaling.charts import shortfall_chart, speedup_chart
 from vprof.topics.serving.charts import serving_chart
@@ -40,8 +42,11 @@ __all__ = [
     "budget",
     "ceiling",
     "comm",
+    "concurrency",
     "diff",
     "experts",
+    "first_tokens",
+    "gaps",
     "latency",
     "plan",
     "roofline",
@@ -106,6 +111,21 @@ def roofline(run: Run, ax: Axes | None = None) -> Axes:
 def serving(run: Run, ax: Axes | None = None) -> Axes:
     """Tokens/s through a log."""
     return _of_run(lambda loaded: serving_chart(loaded.log.serving), run, ax)
+
+
+def first_tokens(run: Run, ax: Axes | None = None) -> Axes:
+    """The time to the first token by percentile, for each load."""
+    return _of_run(lambda loaded: distribution_chart(loads_of(loaded), "ttft_ms"), run, ax)
+
+
+def gaps(run: Run, ax: Axes | None = None) -> Axes:
+    """The gaps between tokens by percentile, for each load."""
+    return _of_run(lambda loaded: distribution_chart(loads_of(loaded), "itl_ms"), run, ax)
+
+
+def concurrency(run: Run, ax: Axes | None = None) -> Axes:
+    """Tokens/s in all and per request, by the number of requests at once."""
+    return _of_run(lambda loaded: concurrency_chart(loads_of(loaded)), run, ax)
 
 
 def startup(run: Run, ax: Axes | None = None) -> Axes:

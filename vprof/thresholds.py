@@ -205,6 +205,8 @@ LEAST_GAIN_PERCENT = 2
 
 # Comparing runs
 LIKE_LENGTHS = 1.25  # the longer load's tokens over the shorter's
+JITTER_MS = 10  # a smaller change in a first token or a long gap is noise
+P99_VARIES = 0.1  # the standard error of the 99th percentile of the gaps, as a share of it
 FEWEST_SIZES_TO_ESTIMATE = 3
 # Contexts fewer tokens apart than this are alike, whatever their ratio: attention over so few is a sliver of a step.
 LIKE_CONTEXT_TOKENS = 256
@@ -223,7 +225,51 @@ USUAL_WINDOW_QUANTILE = 0.25  # a low one, as idle time only lengthens windows
 FULL_CACHE_PERCENT = 95
 FULL_CACHE_WINDOWS = 2
 FULL_CACHE_SHARE = 0.02  # of the busy windows
+LIKE_RUNNING = 0.1  # a window's requests differ by no more than this share from those of the one before
+NEVER_IDLE_REQUESTS = 4  # with so many at both ends of a window, the server was busy throughout
+SECONDS_FOR_STAMPS = 10  # of decoding, for stamps in whole seconds to time it
+LONGEST_UNTIMED_S = 3  # between two iteration lines, beyond the time that the second gives
+
+# Queues
+QUEUED_SHARE = 0.1  # of the requests in the server, or of their time in it
+QUEUED_WINDOWS = 3
+QUEUED_WINDOWS_SHARE = 0.5  # of the busy windows
+LASTING_QUEUE_WINDOWS = 18  # one after another, which is three minutes; a burst of prompts is read sooner
+LONG_QUEUE_MS = 200
+QUEUE_SEEN_BY_A_CLIENT = 3  # requests that wait for a first token at once
+LONG_FIRST_TOKEN_MS = 2000
+LIMIT_REACHED = 0.6  # of a benchmark's --max-concurrency, in flight on average
+NEAR_THE_CAP = 0.05  # of it; requests that end in a step are no longer counted as running
+AT_THE_CAP_SHARE = 0.6  # of the moments with a queue
+SMALLEST_DEFAULT_CAP = 128  # of --max-num-seqs, on any platform
+KV_CACHE_TO_FILL_PERCENT = 90
+FULL_OF_PROMPTS = 0.5  # of --max-num-batched-tokens, in the mean step
+
+# Prompts beside decoding
+LONG_GAP = 2  # times the median gap between tokens
+INTERFERENCE = 0.15  # of decoding time
+INTERFERENCE_BY_A_SUMMARY = 0.2  # a batch that varies also sets the mean gap above the median
+NOTICEABLE_GAP_MS = 100
+FEWEST_TOKENS_IN_A_PAUSE = 256  # of prompts; fewer add too little to a step to be its cause
+FEW_PREEMPTIONS = 0.1  # of the requests
+SMALLER_CHUNK = 4  # times
+WORTH_A_SMALLER_CHUNK = 1.5  # times
+SMALLEST_CHUNK = 512  # prompt tokens in a step; with fewer, reading the weights takes most of a GPU's step
+
+# A total that falls under load
+COLLAPSE = 0.7  # of the total under a lighter load
+COLLAPSE_WINDOWS = 3  # at each of the two loads
+KV_ROUNDING_PERCENT = 0.15  # a log gives the cache's use to a tenth of a percent
+STARVED = 0.25  # of the total under a lighter load, while a long prompt is read
+LIKE_KV_USE = 2  # times the other load's, for each request
+
+# Speculation
 POOR_ACCEPTANCE = 1.3
+NEVER_ACCEPTED = 0.005  # of the proposals, at one position
+SELDOM_ACCEPTED = 0.05
+WORTH_DRAFTING = 0.1  # where no plan can weigh a position's cost
+WELL_ACCEPTED = 0.2  # a last position accepted this often is not called poor on a prediction alone
+FEWEST_DRAFTS = 100
 
 # Which lines are one start, and how it ended
 PREAMBLE_GAP_S = 120  # lines further apart than this, before a start's banner, are not part of it

@@ -6,7 +6,7 @@ from vprof.errors import VprofError
 from vprof.readers.bench import looks_like_bench, read_bench
 from vprof.readers.nccl_tests import looks_like_nccl_tests, read_nccl_tests
 from vprof.readers.source import Source
-from vprof.tables.bench import Bench
+from vprof.tables.load import Load
 
 SERVE = {"model_id": "m", "max_concurrency": 4, "completed": 2, "total_output_tokens": 64, "output_throughput": 70.0}
 
@@ -25,16 +25,16 @@ def link_output(title, redop="sum", busbw="15.00"):
 @pytest.mark.parametrize(
     ("result", "expected"),
     [
-        (SERVE | {"median_tpot_ms": 50}, Bench("input", "serve", "m", 4, 70, 20, output_tokens=32)),
+        (SERVE | {"median_tpot_ms": 50}, Load("input", "serve", "m", 4, 70, 20, output_tokens=32)),
         (
             SERVE | {"max_concurrency": None, "mean_tpot_ms": 0},
-            Bench("input", "serve", "m", None, 70, output_tokens=32),
+            Load("input", "serve", "m", None, 70, output_tokens=32),
         ),
         (
             {"elapsed_time": 2, "num_requests": 3, "tokens_per_second": 900},
-            Bench("input", "throughput", total_tokens_per_s=900),
+            Load("input", "throughput", total_tokens_per_s=900),
         ),
-        ({"avg_latency": 1.5, "latencies": [1, 2]}, Bench("input", "latency", latency_s=1.5)),
+        ({"avg_latency": 1.5, "latencies": [1, 2]}, Load("input", "latency", latency_s=1.5)),
     ],
 )
 def test_each_kind_of_bench_gives_only_what_it_can_tell(saved, result, expected):

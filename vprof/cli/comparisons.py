@@ -16,7 +16,8 @@ if TYPE_CHECKING:
 GATE_FAILED = 1
 _A_RUN = "A file or a folder."
 _WHAT_TO_JUDGE = (
-    "What --fail-above must judge, with commas between: decode, prefill, mixed, unknown, benchmark, serving, startup."
+    "What --fail-above must judge, with commas between: decode, prefill, mixed, unknown, benchmark, ttft, tpot, itl, "
+    "failures, serving, startup."
 )
 
 

@@ -20,7 +20,7 @@ Inputs = Annotated[
     Argument(
         metavar="INPUT...",
         show_default=False,
-        help="Reports, traces, logs (- is stdin), a model's folder, routes, exports, or folders of these: one run.",
+        help="Traces, logs (- is stdin), benchmarks, a server's URL, a model's folder, or folders of these: one run.",
     ),
 ]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]

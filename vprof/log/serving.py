@@ -71,6 +71,7 @@ def _known(value: float) -> float | None:
 def _windows(stats: pd.DataFrame) -> pd.DataFrame:
     """A line gives the tokens of a whole window but the requests at its end, so the count must have held throughout."""
     columns = ["time_s", "engine", "prompt_tokens_per_s", "tokens_per_s", "requests", "waiting", "kv_percent"]
+    columns += ["deferred", "preemptions"]
     windows = stats.loc[stats["requests"].notna(), columns].reset_index(drop=True)
     engines = windows.groupby("engine")
     length_s = engines["time_s"].diff()

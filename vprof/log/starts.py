@@ -36,6 +36,16 @@ class FilePart:
     def first(self, kind: LineKind) -> Line | None:
         return next((line for line in self.lines if line.kind == kind), None)
 
+    def rows_of(self, table: pd.DataFrame) -> pd.DataFrame:
+        """Its own, of a table of the whole file's lines."""
+        first = self.lines[0]
+        rows = table.iloc[slice(*table["number"].searchsorted([first.number, self.next_number]))]
+        return rows[rows["service"] == first.service] if len(self._services) > 1 else rows
+
+    @cached_property
+    def _services(self) -> set[str]:
+        return {*self.log.stats["service"].cat.categories, *self.log.iterations["service"].cat.categories}
+
     @cached_property
     def leads(self) -> bool:
         return not self.first(LineKind.HEADLESS) and any(
@@ -88,9 +98,10 @@ class StartLog:
 
     def stats(self) -> pd.DataFrame:
         part = next((part for part in self.parts if part.first(LineKind.STATS)), self.parts[0])
-        stats, first = part.log.stats, part.lines[0]
-        stats = stats.iloc[slice(*stats["number"].searchsorted([first.number, part.next_number]))]
-        return stats if len(stats["service"].cat.categories) < 2 else stats[stats["service"] == first.service]
+        return part.rows_of(part.log.stats)
+
+    def iterations(self) -> pd.DataFrame:
+        return max((part.rows_of(part.log.iterations) for part in self.parts), key=len)
 
 
 def is_frontend(line: Line) -> bool:

@@ -9,7 +9,7 @@ import numpy as np
 from vprof.catalog.machines import usual_link_in_a_machine
 from vprof.catalog.step_costs import STEP_COSTS, StepCosts
 from vprof.predict.setup import NETWORKS, Setup
-from vprof.tables.bench import LinkTest
+from vprof.tables.link_test import LinkTest
 
 # A test that begins above this says nothing of the small messages that decoding sends.
 _LARGEST_FIRST_SIZE = 1 << 16

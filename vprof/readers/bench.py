@@ -1,17 +1,29 @@
-"""The JSON results of `vllm bench serve`, `throughput` and `latency`."""
+"""The JSON results of `vllm bench serve`, `throughput` and `latency`, and of llama-benchy."""
 
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
+from vprof.phrases import shortened
+from vprof.readers.benchy import benchy_json_loads
+from vprof.readers.figures import Figures
 from vprof.readers.json_values import json_values
 from vprof.readers.source import Source
-from vprof.tables.bench import Bench
+from vprof.redact import redact
+from vprof.tables.latency import PERCENTILES, Latency, latency_of_times
+from vprof.tables.load import Load
 
+MOST_LOADS = 2_000  # in one file
 _LIMIT_BYTES = 256 << 20  # --save-detailed keeps every token's latency
-_LARGEST_FIGURE = 1e15
+_DEEPEST = 4  # people's scripts wrap results in lists and objects of their own
 _KEYS = {
     "serve": ("output_throughput", "completed"),
     "throughput": ("tokens_per_second", "elapsed_time", "num_requests"),
     "latency": ("avg_latency", "latencies"),
+    "llama-benchy": ("benchmarks", "prompt_size", "response_size"),
 }
 
 
@@ -21,50 +33,136 @@ def looks_like_bench(head: str) -> bool:
     )
 
 
-def read_bench(source: Source) -> Bench:
+def read_bench(source: Source) -> list[Load]:
     values = json_values(source, source.read_text(_LIMIT_BYTES, "a benchmark result"))
-    results = values[0] if len(values) == 1 and isinstance(values[0], list) else values
-    if len(results) != 1:
-        raise source.error(f"holds {len(results)} benchmark results. Save each to a file of its own.")
-    result = results[0] if isinstance(results[0], dict) else {}
-
-    def figure(key: str) -> float | None:
-        return _figure(source, key, result.get(key))
-
-    def needed(key: str) -> float:
-        if (value := figure(key)) is None:
-            raise source.error(f"the benchmark measured nothing: {key} is empty or 0. Check that its requests succeed.")
-        return value
-
-    if "output_throughput" in result:
-        completed = needed("completed")
-        concurrency, tpot_ms = figure("max_concurrency"), figure("median_tpot_ms") or figure("mean_tpot_ms")
-        inputs, outputs = figure("total_input_tokens"), figure("total_output_tokens")
-        return Bench(
-            source.label,
-            "serve",
-            model=str(result["model_id"]) if result.get("model_id") else None,
-            concurrency=int(concurrency) if concurrency else None,
-            tokens_per_s=needed("output_throughput"),
-            tokens_per_s_per_request=tpot_ms and 1000 / tpot_ms,
-            total_tokens_per_s=figure("total_token_throughput"),
-            input_tokens=inputs and inputs / completed,
-            output_tokens=outputs and outputs / completed,
-            median_itl_ms=figure("median_itl_ms"),
-        )
-    if "tokens_per_second" in result:
-        return Bench(source.label, "throughput", total_tokens_per_s=needed("tokens_per_second"))
-    if "avg_latency" in result:
-        return Bench(source.label, "latency", latency_s=needed("avg_latency"))
-    raise source.error("is not a result of vllm bench serve, throughput or latency.")
+    if not (loads := within_the_limit(source, _loads_in(source, values, _DEEPEST))):
+        raise source.error("is not a result of vllm bench serve, throughput or latency, or of llama-benchy.")
+    return loads
 
 
-def _figure(source: Source, key: str, value: Any) -> float | None:
-    """vLLM writes 0 for what it could not measure."""
-    try:
-        number = float(value or 0)
-    except (TypeError, ValueError, OverflowError):
-        number = -1
-    if not 0 <= number <= _LARGEST_FIGURE:
-        raise source.error(f"{key} should be a number from 0 up, not {value!r:.40}.")
-    return number or None
+def distinct_results(loads: Sequence[Load]) -> list[Load]:
+    """People keep a result as JSON, in the client's output and in their notes. The copy that tells most stands."""
+    kept: dict[object, Load] = {}
+    for number, load in enumerate(loads):
+        figures = (load.tokens_per_s, load.ttft_ms.mean)
+        key = tuple(f"{value:.2f}" for value in figures) if all(figures) else number
+        kept[key] = max(kept.get(key, load), load, key=_how_much_it_tells)
+    return list(kept.values())
+
+
+def _how_much_it_tells(load: Load) -> tuple[bool, ...]:
+    return bool(load.ttft_ms.bins), bool(load.ttft_ms.std), bool(load.model), bool(load.concurrency)
+
+
+def within_the_limit(source: Source, found: Iterator[Load]) -> list[Load]:
+    loads = []
+    for load in found:
+        loads.append(load)
+        if len(loads) > MOST_LOADS:
+            raise source.error(f"holds over {MOST_LOADS:,} benchmark results, which is the limit. Give a part of it.")
+    return loads
+
+
+def _loads_in(source: Source, values: list[Any], depth: int) -> Iterator[Load]:
+    for value in values:
+        if isinstance(value, dict) and (loads := _loads_of(Figures(source, value))):
+            yield from loads
+        elif isinstance(value, dict | list) and depth:
+            yield from _loads_in(source, list(value.values() if isinstance(value, dict) else value), depth - 1)
+
+
+def _loads_of(result: Figures) -> list[Load]:
+    label = result.source.label
+    if "output_throughput" in result.values:
+        return [serve_load(result)]
+    if "tokens_per_second" in result.values:
+        return [Load(label, "throughput", total_tokens_per_s=result.needed("tokens_per_second"))]
+    if "avg_latency" in result.values:
+        return [Load(label, "latency", latency_s=result.needed("avg_latency"))]
+    return benchy_json_loads(result)
+
+
+def serve_load(result: Figures) -> Load:
+    """From the keys of the JSON, to which a printed result is translated too."""
+    failed, completed = _failed(result), int(result.get("completed") or 0)
+    concurrency, seconds = result.get("max_concurrency"), result.get("duration")
+    load = Load(
+        result.source.label,
+        "serve",
+        model=result.text("model_id"),
+        concurrency=int(concurrency) if concurrency else None,
+        request_rate=result.finite("request_rate"),
+        requests=completed,
+        failed=failed,
+        error=_commonest_error(result.values),
+        seconds=seconds,
+    )
+    if failed and not completed:
+        return load
+    result.needed("completed")
+    inputs, outputs = result.get("total_input_tokens"), result.get("total_output_tokens")
+    times = _times_ms(result)
+    ttft, tpot = _latency(result, "ttft", times), _latency(result, "tpot", times)
+    token_ms, tokens_per_s = tpot.p50 or tpot.mean, result.needed("output_throughput")
+    reads_alone = concurrency == 1 and inputs and ttft.mean
+    return replace(
+        load,
+        # Little's law: the tokens made in a second, times the time for which each keeps a request decoding.
+        running=token_ms and min(tokens_per_s * token_ms / 1000, concurrency or completed),
+        tokens_per_s=tokens_per_s,
+        tokens_per_s_per_request=token_ms and 1000 / token_ms,
+        total_tokens_per_s=result.get("total_token_throughput"),
+        prompt_tokens_per_s=inputs and seconds and inputs / seconds,
+        prefill_tokens_per_s=1000 * (inputs or 0) / completed / (ttft.mean or 1) if reads_alone else None,
+        input_tokens=inputs and inputs / completed,
+        output_tokens=outputs and outputs / completed,
+        ttft_ms=ttft,
+        itl_ms=_latency(result, "itl", times),
+        tpot_ms=tpot,
+        queue_ms=_latency(result, "server_queue_time", times),
+        e2e_ms=_latency(result, "e2el", times),
+        acceptance_length=result.get("spec_decode_acceptance_length") or result.get("accept_length"),
+        acceptance_by_position=tuple(result.array("spec_decode_per_position_acceptance_rates").tolist()),
+        drafts=result.get("spec_decode_num_drafts"),
+    )
+
+
+def _failed(result: Figures) -> int | None:
+    """Older versions count only the requests that were sent, and those that succeeded."""
+    if result.values.get("failed") is not None:
+        return int(result.get("failed") or 0)
+    sent = result.get("num_prompts") or len(result.array("ttfts"))
+    return max(int(sent - (result.get("completed") or 0)), 0) if sent else None
+
+
+def _commonest_error(values: Mapping[str, Any]) -> str | None:
+    errors = values.get("errors")
+    texts = [error.strip() for error in errors if isinstance(error, str)] if isinstance(errors, list) else []
+    last_lines = Counter(text.splitlines()[-1] for text in texts if text)  # most are tracebacks
+    return shortened(redact(last_lines.most_common(1)[0][0][:2000])) if last_lines else None
+
+
+def _times_ms(result: Figures) -> dict[str, np.ndarray]:
+    """Of each request that succeeded, where --save-detailed kept them. A failed one has no output."""
+    firsts, lengths, gaps = result.array("ttfts"), result.array("output_lens"), result.arrays("itls")
+    if not len(firsts) or not len(firsts) == len(lengths) == len(gaps):
+        return {}
+    succeeded, has_gaps = lengths > 0, lengths > 1
+    decoding = np.array([own.sum() for own in gaps])
+    times_s = {
+        "ttft": firsts[succeeded],
+        "itl": np.concatenate([own if counts else own[:0] for own, counts in zip(gaps, succeeded, strict=True)]),
+        "tpot": decoding[has_gaps] / (lengths[has_gaps] - 1),
+        "e2el": (firsts + decoding)[succeeded],
+        # `queue_times` is another thing: the wait inside the client, for its own limit on requests.
+        "server_queue_time": result.array("server_queue_times", skip_unknown=True),
+    }
+    return {name: 1000 * seconds for name, seconds in times_s.items()}
+
+
+def _latency(result: Figures, name: str, times_ms: Mapping[str, np.ndarray]) -> Latency:
+    """The file's own figures, and from its arrays those that it does not state."""
+    stated: dict[str, Any] = {key: result.get(f"{key}_{name}_ms") for key in ("mean", "std", "max", *PERCENTILES)}
+    stated["p50"] = result.get(f"median_{name}_ms") or stated["p50"]
+    worked_out = latency_of_times(times_ms[name]) if name in times_ms else Latency()
+    return replace(worked_out, **{key: value for key, value in stated.items() if value is not None})

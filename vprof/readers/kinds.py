@@ -9,10 +9,12 @@ from pathlib import Path
 from vprof.errors import VprofError
 from vprof.nsys.to_sqlite import REPORT_MAGIC, STREAM_MAGIC
 from vprof.readers.bench import looks_like_bench
+from vprof.readers.bench_text import holds_printed_results
 from vprof.readers.expert_counts import looks_like_expert_counts
 from vprof.readers.kernel_table import looks_like_kernel_table
 from vprof.readers.log import LOOKED_FOR, looks_like_log
 from vprof.readers.log_text import is_json_record
+from vprof.readers.metrics import looks_like_metrics
 from vprof.readers.model import looks_like_model_config
 from vprof.readers.nccl_tests import looks_like_nccl_tests
 from vprof.readers.nsys_sqlite import is_nsys_export
@@ -29,6 +31,7 @@ _DEEPEST = 3
 # In a folder, prose and code may quote vLLM's errors, or a table, without being an input.
 _PROSE_AND_CODE = {".md", ".rst", ".py", ".sh", ".ipynb", ".html", ".jinja"}
 _DATA = {".json", ".jsonl", ".yaml", ".yml", ".toml", ".csv", ".tsv"}
+_MAY_HOLD_RESULTS = {".md", ".json", ".jsonl", ".csv", ".tsv"}
 _MEANT_AS_TRACES = {".nsys-rep", ".qdrep", ".qdstrm"}
 _SAFETENSORS = re.compile(rb'.{4}\0{4}\{"', re.DOTALL)
 # A run of NULs counts once: a crash, or a rotation, leaves one in a log.
@@ -48,10 +51,12 @@ class Kind(enum.Enum):
     MODEL = enum.auto()
     ROUTES = enum.auto()
     BENCH = enum.auto()
+    METRICS = enum.auto()
     NCCL_TESTS = enum.auto()
     KERNEL_TABLE = enum.auto()
     EXPERT_COUNTS = enum.auto()
-    LOG = enum.auto()  # any other text: only reading it shows whether it is one
+    PRINTED_RESULTS = enum.auto()  # in a folder: prose or data that holds a benchmark's output, and is no log
+    LOG = enum.auto()  # any other text: only reading it shows whether it is one, or holds a benchmark's output
 
 
 class Foreign(VprofError):
@@ -62,6 +67,7 @@ _TEXT_KINDS = (
     (Kind.TORCH, looks_like_torch_trace),
     (Kind.ROUTES, looks_like_routes),
     (Kind.BENCH, looks_like_bench),
+    (Kind.METRICS, looks_like_metrics),
     (Kind.MODEL, looks_like_model_config),
     (Kind.NCCL_TESTS, looks_like_nccl_tests),
     (Kind.KERNEL_TABLE, looks_like_kernel_table),
@@ -115,10 +121,11 @@ def not_a_log(source: Source) -> VprofError:
         return source.error("has a code fence or a comment above its JSON. Leave only the JSON.")
     if opening.startswith(("{", "[{")):
         return source.error(
-            "is JSON, but not a PyTorch trace, a model's config, a vllm bench result or a reply with routed_experts."
+            "is JSON, but not a PyTorch trace, a model's config, a benchmark's result or a reply with routed_experts."
         )
     return source.error(
-        f"is not a trace, a table or a log that vprof knows. It looked for {LOOKED_FOR}; and for a table with the "
+        f"is not a trace, a table or a log that vprof knows. It looked for {LOOKED_FOR}; for the results of vllm "
+        "bench serve or llama-benchy; for a /metrics page with vLLM's figures; and for a table with the "
         "columns Name, Total Time and Instances, or layer, expert and count."
     )
 
@@ -170,6 +177,8 @@ def folder_contents(folder: Source, unreadable: list[VprofError] | None = None) 
             raise not_a_log(source)
         if not _only_quotes(source, kind):
             found.append((source, kind))
+        elif path.suffix in _MAY_HOLD_RESULTS and path.stem.upper() != "README" and holds_printed_results(source):
+            found.append((source, Kind.PRINTED_RESULTS))
     # A model's folder may hold other configs further down, and a stream is the report beside it, unconverted.
     top = min((len(source.path.parts) for source, kind in found if kind == Kind.MODEL), default=0)
     reports = {source.path.with_suffix("") for source, kind in found if kind == Kind.REPORT}
@@ -183,7 +192,7 @@ def folder_contents(folder: Source, unreadable: list[VprofError] | None = None) 
 
 def _only_quotes(source: Source, kind: Kind) -> bool:
     if source.path.suffix in _PROSE_AND_CODE or source.path.stem.upper() in ("README", "LICENSE"):
-        return kind in (Kind.LOG, Kind.EXPERT_COUNTS, Kind.KERNEL_TABLE)
+        return kind in (Kind.LOG, Kind.EXPERT_COUNTS, Kind.KERNEL_TABLE, Kind.METRICS)
     if kind != Kind.LOG or source.path.suffix not in _DATA:
         return False
     head = source.head().decode("utf-8-sig", errors="replace")

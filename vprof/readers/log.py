@@ -144,7 +144,7 @@ class _Reader:
         self.surely_vllm = False
         self.vllm_services: set[str] = set()
         self.other_engine: str | None = None
-        self.stats = StatsReader()
+        self.periodic = StatsReader()
 
     @property
     def is_reversed(self) -> bool:
@@ -186,7 +186,7 @@ class _Reader:
         self.from_vllm |= bool(parts.level)
         if not parts.level and "NCCL INFO " in text:
             self._add_wording(self._line(number, parts, LineKind.NCCL_DEBUG, "NCCL INFO"))
-        if self.stats.add(number, parts, self.clock.now_s):
+        if self.periodic.add(number, parts, self.clock.now_s):
             line = self._line(number, parts, LineKind.STATS, message)
             self._note_vllm(line)
             if self.serving:
@@ -214,7 +214,8 @@ class _Reader:
             self.kept, self.from_vllm = pasted, True
         answered = any(line.kind is LineKind.REQUESTS and line.process for line in self.kept)
         from_vllm = (self.from_vllm or self.errors.from_vllm or answered) and not self.other_engine
-        return Log(self.label, tuple(sorted(self.kept, key=lambda line: line.number)), self.stats.frame(), from_vllm)
+        lines = tuple(sorted(self.kept, key=lambda line: line.number))
+        return Log(self.label, lines, self.periodic.stats.frame(), from_vllm, self.periodic.iterations.frame())
 
     def _line(
         self, number: int, parts: Parts, kind: LineKind, text: str, values: Mapping[str, str] = NO_VALUES

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import pandas as pd
 
 from vprof.readers.source import Source
-from vprof.tables.bench import LINK_SIZES, LinkTest
+from vprof.tables.link_test import LINK_SIZES, LinkTest
 
 _LIMIT_BYTES = 64 << 20
 _OPERATIONS = {

@@ -74,11 +74,12 @@ class Advice:
 
 
 def gain_words(finding: Finding) -> str:
+    unit = "tokens/s in all" if finding.gains_in_all else "tokens/s"
     if finding.expected_gain_percent is not None:
         bound = "" if finding.gain_percent is None else f", and at most +{finding.gain_percent:.0f}%"
-        return f"Expect about +{finding.expected_gain_percent:.0f}% tokens/s{bound}."
+        return f"Expect about +{finding.expected_gain_percent:.0f}% {unit}{bound}."
     if finding.gain_percent is not None:
-        return f"Up to +{finding.gain_percent:.0f}% tokens/s."
+        return f"Up to +{finding.gain_percent:.0f}% {unit}."
     if finding.saves_s is not None:
         return f"Saves up to {finding.saves_s:,.0f} s."
     return ""

@@ -1,5 +1,6 @@
 """The paths that a user gave, sorted into traces and documents."""
 
+import re
 import shutil
 import sys
 import tempfile
@@ -10,12 +11,14 @@ from pathlib import Path
 from vprof.errors import VprofError
 from vprof.nsys.find import find_nsys
 from vprof.progress import warn, working
-from vprof.readers.bench import read_bench
+from vprof.readers.bench import distinct_results, read_bench
+from vprof.readers.bench_text import read_printed_results
 from vprof.readers.cache import Cache
 from vprof.readers.expert_counts import read_expert_counts
 from vprof.readers.kernel_table import read_kernel_table
 from vprof.readers.kinds import Foreign, Kind, folder_contents, is_named_as_a_log, kind_of, not_a_log
 from vprof.readers.log import UnreadableLog, read_log
+from vprof.readers.metrics import read_metrics
 from vprof.readers.model import cached_config, read_model
 from vprof.readers.nccl_tests import read_nccl_tests
 from vprof.readers.routes import read_routes
@@ -30,6 +33,8 @@ from vprof.tables.log import Log
 STDIN = "-"
 _PIPE_LIMIT_BYTES = 4 << 30
 _MOST_NAMED = 10
+_ADDRESS = re.compile(r"https?://", re.IGNORECASE)
+_ADDRESS_WITHOUT_SCHEME = re.compile(r"[\w.-]{1,255}:\d{2,5}(?:/\w{0,20})?")
 
 
 @dataclass
@@ -51,7 +56,8 @@ def gather(paths: Sequence[str | Path], options: Options, local: bool = True) ->
         raise VprofError("Name at least one input: a report, a trace, a log, a model's config, or a folder of these.")
     scratch = tempfile.TemporaryDirectory(prefix="vprof-", ignore_cleanup_errors=True)
     inputs = Inputs([str(path) for path in paths], Cache(Path(scratch.name) if options.no_cache else None), scratch)
-    given = [_source(path, Path(scratch.name)) for path in paths]
+    addresses = list(dict.fromkeys(str(path) for path in paths if _ADDRESS.match(str(path))))
+    given = [_source(path, Path(scratch.name)) for path in paths if str(path) not in addresses]
     unreadable: dict[Source, list[VprofError]] = {source: [] for source in given}  # the logs in each folder
     found = [_contents(source, unreadable[source]) for source in given]
     found = [[(_named_in_utf8(source), kind) for source, kind in _without_perfetto(pairs)] for pairs in found]
@@ -93,7 +99,7 @@ def gather(paths: Sequence[str | Path], options: Options, local: bool = True) ->
             causes = "".join(f" {error}" for error in unreadable[asked][:_MOST_NAMED])
             raise asked.error(f"holds no report, trace, log, table or config that vprof can read.{causes}")
         # One of a job's streams may well have nothing of vLLM's in it.
-        if not inputs.documents.logs or not is_named_as_a_log(asked):
+        if not (inputs.documents.logs or inputs.documents.benches) or not is_named_as_a_log(asked):
             kind_of(asked)  # which knows more exact causes
             raise not_a_log(asked)
         warn(f"{asked.label} has none of vLLM's lines, and is passed over.")
@@ -110,6 +116,11 @@ def gather(paths: Sequence[str | Path], options: Options, local: bool = True) ->
     if len({model.config_json for model in inputs.documents.models}) > 1:
         first, *_, last = inputs.documents.models
         raise VprofError(f"{first.label} and {last.label} are different models. Give one.")
+    inputs.documents.benches = distinct_results(inputs.documents.benches)
+    for address in addresses:
+        from vprof.readers.server import read_server  # only here, as HTTP and TLS are slow to load
+
+        inputs.documents.pages += read_server(address)
     return inputs
 
 
@@ -164,7 +175,8 @@ def _source(path: str | Path, scratch: Path) -> Source:
                     )
         return Source(Path(copy.name), label)
     except OSError as error:
-        raise source.error(f"cannot be read: {error.strerror}.") from None
+        hint = f" For a running server, write http://{path}" if _ADDRESS_WITHOUT_SCHEME.fullmatch(str(path)) else ""
+        raise source.error(f"cannot be read: {error.strerror}.{hint}") from None
 
 
 def _add_from(
@@ -188,13 +200,7 @@ def _add(inputs: Inputs, source: Source, kind: Kind, options: Options) -> bool:
     match kind:
         case Kind.LOG:
             with working(f"Reading {source.label}"):
-                log = read_log(source)
-            if log:
-                documents.logs.append(log)
-            elif any(line.kind in (LineKind.CHANNEL, LineKind.COMMUNICATOR) for line in log.lines):
-                inputs.nccl_logs.append(log)
-            else:
-                return False
+                return _add_text(inputs, source)
         case Kind.MODEL:
             documents.models.append(read_model(source))
         case Kind.ROUTES | Kind.EXPERT_COUNTS:
@@ -202,7 +208,11 @@ def _add(inputs: Inputs, source: Source, kind: Kind, options: Options) -> bool:
         case Kind.KERNEL_TABLE:
             documents.kernel_tables.append(read_kernel_table(source))
         case Kind.BENCH:
-            documents.benches.append(read_bench(source))
+            documents.benches += read_bench(source)
+        case Kind.PRINTED_RESULTS:
+            return _add_printed_results(inputs, source)
+        case Kind.METRICS:
+            documents.pages += read_metrics(source)
         case Kind.NCCL_TESTS:
             documents.links.append(read_nccl_tests(source))
         case Kind.EXPORT:
@@ -213,3 +223,28 @@ def _add(inputs: Inputs, source: Source, kind: Kind, options: Options) -> bool:
         case _:
             inputs.traces.append(TraceFile(source, kind, inputs.cache, options.nsys))
     return True
+
+
+def _add_text(inputs: Inputs, source: Source) -> bool:
+    """A script may send a server's log and a benchmark's output to one file."""
+    has_results = _add_printed_results(inputs, source)
+    try:
+        log = read_log(source)
+    except UnreadableLog as error:
+        if not has_results:
+            raise
+        warn(f"{error} Only its benchmark results are used.")
+        return True
+    if log:
+        inputs.documents.logs.append(log)
+    elif any(line.kind in (LineKind.CHANNEL, LineKind.COMMUNICATOR) for line in log.lines):
+        inputs.nccl_logs.append(log)
+    else:
+        return has_results
+    return True
+
+
+def _add_printed_results(inputs: Inputs, source: Source) -> bool:
+    loads = read_printed_results(source)
+    inputs.documents.benches += loads
+    return bool(loads)

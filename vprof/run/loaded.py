@@ -9,6 +9,8 @@ from pathlib import Path
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from vprof.deployment import Deployment
+from vprof.loads.of_log import log_loads
+from vprof.loads.of_steps import iterations_load
 from vprof.log.run_log import RunLog
 from vprof.run.checks.account import Disagreement
 from vprof.run.checks.rate import rate_disagreement
@@ -19,6 +21,7 @@ from vprof.run.options import Options
 from vprof.run.settle import settle_deployment
 from vprof.run.trace_files import TraceFiles, read_traces
 from vprof.tables.documents import Documents
+from vprof.tables.load import Load
 from vprof.tables.log import Log
 from vprof.tables.model import Model
 from vprof.trace.health import Health, check_health
@@ -77,6 +80,21 @@ class LoadedRun:
         """Of another run's log only `files` and `starts` are here. `main` and `serving` are always this run's."""
         return self.sifted.log
 
+    @property
+    def measured(self) -> list[Load]:
+        """The loads that benchmarks and /metrics pages give."""
+        return self.sifted.measured
+
+    @cached_property
+    def logged(self) -> list[Load]:
+        """The loads that the log's stats lines give, and then that of its iteration lines."""
+        start_log, serving = self.log.main, self.log.serving
+        if not start_log.lines:
+            return []
+        label = start_log.parts[0].log.label
+        of_steps = iterations_load(start_log.iterations(), label, start_log.acceptance_length)
+        return [*(log_loads(start_log.stats(), serving, label) if serving else []), *filter(None, [of_steps])]
+
     @cached_property
     def deployment(self) -> Deployment:
         return settle_deployment(self.sifted, self.trace_files, self.shown)
@@ -86,7 +104,7 @@ class LoadedRun:
         if not self.options.rate:
             return None
         label = trace_label(self.trace_files) if self.has_trace else ""
-        return rate_disagreement(self.options, self.trace, label, self.log, self.documents.benches)
+        return rate_disagreement(self.options, self.trace, label, self.log, self.measured)
 
     @property
     def given_rate(self) -> float | None:

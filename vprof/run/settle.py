@@ -1,10 +1,12 @@
 """Settles the deployment: each field from the most trusted input that shows it."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import fields, replace
 from typing import Any
 
 from vprof.deployment import Deployment, Origin
+from vprof.loads.choice import acceptance_of
 from vprof.log.arguments import engine_of_command
 from vprof.log.run_log import RunLog
 from vprof.log.serving import Serving
@@ -16,6 +18,8 @@ from vprof.run.checks.trace_account import marked_engine, plugin_sizes
 from vprof.run.options import Options
 from vprof.run.trace_files import TraceFiles
 from vprof.tables.capture import recorded_command
+from vprof.tables.load import Load
+from vprof.tables.metrics import MetricsPage
 from vprof.tables.model import BadSize, Model
 from vprof.trace.rank.tables import marked_context
 from vprof.trace.shown import Shown
@@ -41,6 +45,8 @@ def settle_deployment(sifted: Sifted, traces: TraceFiles, shown: Shown) -> Deplo
     take(Origin.TRACE, _from_events(traces, shown))
     for origin, claims in _from_log_and_command(sifted.log, recorded_command(traces.captures)):
         take(origin, claims)
+    take(Origin.METRICS, _from_pages(documents.pages, [load for load in sifted.measured if load.kind == "metrics"]))
+    take(Origin.BENCHMARK, _speculation(documents.benches))
     if traces.files:
         take(Origin.TRACE, {"tp": values.get("tp") or (1 if _is_alone(traces) else shown.likely_tp)})
         take(Origin.TRACE, _inferred(traces, shown, values))
@@ -76,6 +82,31 @@ def _from_config(model: Model | None) -> Claims:
     with suppress(BadSize):  # which the ceiling reports; a trace beside such a config can still be read
         return {"is_moe": model.experts is not None} if model else {}
     return {}
+
+
+def _from_pages(pages: Sequence[MetricsPage], loads: Sequence[Load]) -> Claims:
+    """What they all agree on, as they may be of several servers."""
+    each = [
+        {
+            "engine": "vLLM",
+            "version": page.version,
+            "model": page.model,
+            "kv_dtype": page.kv_dtype,
+            "dp": page.engines if page.engines > 1 else None,
+            "speculative": True if page.draft_tokens else None,
+            "draft_tokens": page.draft_tokens or None,
+        }
+        for page in pages
+    ]
+    agreed = {name: value for own in each for name, value in own.items() if all(other[name] == value for other in each)}
+    return _speculation(loads) | {name: value for name, value in agreed.items() if value is not None}
+
+
+def _speculation(loads: Sequence[Load]) -> Claims:
+    length, by_position = acceptance_of(loads)
+    return (
+        {"speculative": True, "acceptance_length": length, "draft_tokens": len(by_position) or None} if length else {}
+    )
 
 
 def _from_events(traces: TraceFiles, shown: Shown) -> Claims:

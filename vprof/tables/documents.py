@@ -9,15 +9,19 @@ from typing import Any
 import pandas as pd
 
 from vprof.redact import MASK, redact
-from vprof.tables.bench import LINK_SIZES, Bench, LinkTest
 from vprof.tables.expert_counts import EXPERT_COUNTS, ExpertCounts
 from vprof.tables.export_format import Piece
 from vprof.tables.kernel_table import KERNEL_SUMS, KernelTable
+from vprof.tables.link_test import LINK_SIZES, LinkTest
+from vprof.tables.load import Load
+from vprof.tables.load_tables import bench_from_tables, bench_tables
 from vprof.tables.log import Log
+from vprof.tables.metrics import SERIES, MetricsPage
 from vprof.tables.model import TENSORS, Model
 
-Document = Log | Model | ExpertCounts | KernelTable | LinkTest | Bench
+Document = Log | Model | ExpertCounts | KernelTable | LinkTest | Load | MetricsPage
 
+_ABOUT_A_PAGE = ["started_s", "kv_dtype", "read_s", "version", "model_path"]
 _LOG_COLUMNS = {"number": "line", "process": "process_name", "values": "fields"}
 
 
@@ -28,7 +32,8 @@ class Documents:
     expert_counts: list[ExpertCounts] = field(default_factory=list)
     kernel_tables: list[KernelTable] = field(default_factory=list)
     links: list[LinkTest] = field(default_factory=list)
-    benches: list[Bench] = field(default_factory=list)
+    benches: list[Load] = field(default_factory=list)
+    pages: list[MetricsPage] = field(default_factory=list)
 
     def __bool__(self) -> bool:
         return any(vars(self).values())
@@ -62,7 +67,7 @@ class Documents:
             return table(name)[table(name)["input"] == about["input"]]
 
         logs = [
-            _log(about["file"], part("log_lines", about), part("log_stats", about))
+            _log(about["file"], part("log_lines", about), part("log_stats", about), part("log_iterations", about))
             for _, about in each("logs")
             if about["embedded"] == embedded_logs
         ]
@@ -83,18 +88,19 @@ class Documents:
                 LinkTest(about["file"], _typed(rows, LINK_SIZES), _whole(about["hosts"]))
                 for rows, about in each("link_tests")
             ],
-            [_bench(about) for _, about in each("benchmarks")],
+            [
+                bench_from_tables(about, part("benchmark_latencies", about), part("benchmark_bins", about))
+                for _, about in each("benchmarks")
+            ],
+            [_page(about, _typed(part("metrics", about), SERIES)) for _, about in each("metrics_pages")],
         )
 
 
 def _tables(item: Document) -> dict[str, pd.DataFrame]:
     match item:
         case Log():
-            own = item.to_frames()
-            lines, stats = (own[name].drop(columns="log") for name in ("log_lines", "log_stats"))
-            # Through text, so that a logged 12.9 is not 12.899999618.
-            logged = {name: stats[name].astype(str).astype(float) for name in stats.select_dtypes("float32")}
-            frames = {"logs": pd.DataFrame(index=[0]), "log_lines": lines, "log_stats": stats.assign(**logged)}
+            own = {name: _as_logged(frame.drop(columns="log")) for name, frame in item.to_frames().items()}
+            frames = {"logs": pd.DataFrame(index=[0]), **own}
             return {name: frame.rename(columns=_LOG_COLUMNS) for name, frame in frames.items()}
         case Model():
             config = json.dumps(json.loads(item.config_json, object_hook=_without_secrets))
@@ -106,8 +112,16 @@ def _tables(item: Document) -> dict[str, pd.DataFrame]:
             return {"kernel_tables": item.kernels.assign(rank=item.rank, unlisted_ns=item.unlisted_ns)}
         case LinkTest():
             return {"link_tests": item.sizes.assign(hosts=item.hosts)}
-        case Bench():
-            return {"benchmarks": pd.DataFrame([vars(item)]).drop(columns="label")}
+        case Load():
+            return bench_tables(item)
+        case MetricsPage():
+            about = {name: getattr(item, name) for name in _ABOUT_A_PAGE}
+            return {"metrics_pages": pd.DataFrame([about]), "metrics": item.series}
+
+
+def _as_logged(frame: pd.DataFrame) -> pd.DataFrame:
+    """Through text, so that a logged 12.9 is not 12.899999618."""
+    return frame.assign(**{name: frame[name].astype(str).astype(float) for name in frame.select_dtypes("float32")})
 
 
 def _without_secrets(fields: dict[str, Any]) -> dict[str, Any]:
@@ -126,9 +140,9 @@ def _relabelled(item: Document, label: str) -> Document:
     return dataclasses.replace(item, label=label)
 
 
-def _log(label: str, lines: pd.DataFrame, stats: pd.DataFrame) -> Log:
+def _log(label: str, lines: pd.DataFrame, stats: pd.DataFrame, iterations: pd.DataFrame) -> Log:
     names = {exported: own for own, exported in _LOG_COLUMNS.items()}
-    frames = {"log_lines": lines.assign(log=label, from_vllm=True), "log_stats": stats}
+    frames = {"log_lines": lines.assign(log=label, from_vllm=True), "log_stats": stats, "log_iterations": iterations}
     log = Log.from_frames({name: frame.rename(columns=names) for name, frame in frames.items()})
     return dataclasses.replace(log, label=label, from_vllm=True)
 
@@ -139,9 +153,9 @@ def _model(about: Any, tensors: pd.DataFrame) -> Model:
     return Model(about["file"], about["config"], tensors, about["unread_shards"] or None)
 
 
-def _bench(about: Any) -> Bench:
-    figures = {name: float(value) for name, value in about["tokens_per_s":"median_itl_ms"].dropna().items()}
-    return Bench(about["file"], about["kind"], about["model"] or None, _whole(about["concurrency"]), **figures)
+def _page(about: Any, series: pd.DataFrame) -> MetricsPage:
+    known = about[_ABOUT_A_PAGE].dropna()
+    return MetricsPage(about["file"], series, **{name: value for name, value in known.items() if value != ""})
 
 
 def _typed(rows: pd.DataFrame, columns: Mapping[str, str]) -> pd.DataFrame:

@@ -17,7 +17,7 @@ DAY_S = 86_400
 YEAR_S = 365 * DAY_S
 _DAYS_BEFORE_MONTH = (0, *accumulate((31, 28, 31, 30, 31, 30, 31, 31, 30, 31, 30)))
 
-# One row for each periodic line. A line gives either the first six figures or the last two; the rest are NaN.
+# One row for each periodic line. A line gives either the figures up to `preemptions`, or those after it.
 STATS = {
     "number": "int64",  # of the line
     "service": "category",
@@ -27,9 +27,25 @@ STATS = {
     "tokens_per_s": "float32",
     "requests": "float32",  # running at the end of the window
     "waiting": "float32",
+    "deferred": "float32",  # of the waiting, those held back by something other than room
     "kv_percent": "float32",
+    "prefix_cache_hit_percent": "float32",  # over the latest requests, not over the window
+    "preemptions": "float32",  # in the window; a line names them only if there were any
     "acceptance_length": "float32",
     "drafted_tokens": "float32",
+    "by_position": "category",  # the acceptance rates as logged, such as "0.800, 0.550"; empty if none
+}
+
+# One row for each line of --enable-logging-iteration-details that times a step.
+ITERATIONS = {
+    "number": "int64",
+    "service": "category",
+    "time_s": "float64",
+    "engine": "float32",
+    "prompt_tokens": "float32",
+    "decoding": "float32",  # requests
+    "decoding_tokens": "float32",  # with their drafts
+    "ms": "float32",
 }
 
 
@@ -70,6 +86,7 @@ class Log:
     lines: tuple[Line, ...]  # in the file's order
     stats: pd.DataFrame
     from_vllm: bool  # it holds a line of vLLM's or a known error
+    iterations: pd.DataFrame
 
     def __bool__(self) -> bool:
         return self.from_vllm
@@ -81,7 +98,8 @@ class Log:
         lines["values"] = [json.dumps(dict(line.values)) for line in self.lines]
         return {
             "log_lines": lines.astype({"time_s": "float64", "pid": "float64"}).assign(from_vllm=self.from_vllm),
-            "log_stats": self.stats.astype({"service": str}).assign(log=self.label),
+            "log_stats": self.stats.astype({"service": str, "by_position": str}).assign(log=self.label),
+            "log_iterations": self.iterations.astype({"service": str}).assign(log=self.label),
         }
 
     @classmethod
@@ -95,5 +113,8 @@ class Log:
         frame = frame.astype({"pid": "Int64"}).astype(object)
         rows = frame.where(frame.notna(), None)[list(Line._fields)].itertuples(index=False)
         lines = tuple(map(Line._make, rows))
-        stats = frames["log_stats"].reindex(columns=list(STATS)).astype(STATS).reset_index(drop=True)
-        return cls(lines[0].log if lines else "", lines, stats, bool(frame["from_vllm"].any()))
+        stats, iterations = (
+            frames[name].reindex(columns=list(dtypes)).astype(dtypes).reset_index(drop=True)
+            for name, dtypes in (("log_stats", STATS), ("log_iterations", ITERATIONS))
+        )
+        return cls(lines[0].log if lines else "", lines, stats, bool(frame["from_vllm"].any()), iterations)

@@ -47,6 +47,7 @@ TOPICS = (
         OwnOption("--by-layer", "Show each layer's time, and which layers stand out."),
     ),
     Listed("serving"),
+    Listed("requests", "First tokens, gaps between tokens, queues, failures and speculation, for each load."),
     Listed("moe", "MoE time by layer and rank, and load by expert."),
     Listed("ceiling", "The most tokens/s that memory bandwidth allows, and the steps down from it."),
     Listed(

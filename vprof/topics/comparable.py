@@ -2,15 +2,17 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import zip_longest
 
 import pandas as pd
 
 from vprof import thresholds
 from vprof.errors import VprofError
+from vprof.loads.choice import are_like_loads, are_of_several_servers, heaviness
 from vprof.phrases import counted, listed, step_noun
 from vprof.result import known
 from vprof.run.loaded import LoadedRun
-from vprof.tables.bench import Bench
+from vprof.tables.load import Load
 from vprof.topics.settings import model_name
 from vprof.trace.comm.lateness import Lateness
 
@@ -33,7 +35,7 @@ class Comparable:
     open_to_profiler: list[str]  # phases that may be faster without the profiler
     replicas: int
     stages: int | None  # of its pipeline; None if it has one, of unknown depth
-    bench: Bench | None
+    bench: Load | None
     disagreements: list[str]  # among its own inputs
 
 
@@ -56,12 +58,43 @@ class StepTiming:
         return self.step_ms - self.profiler_ms
 
 
-def comparable(run: LoadedRun) -> Comparable:
-    trace, benches = run.trace, run.documents.benches
-    if len(benches) > 1:
-        raise VprofError(f"{run.label}: holds {len(benches)} benchmark results, and a run is one. Name the files.")
-    bench = benches[0] if benches else None
-    model = run.deployment.model or (bench.model if bench else None)
+def shared_loads(runs: Sequence[LoadedRun]) -> list[list[Load]]:
+    """Each load that every run measured, as one of each run, the lightest first.
+
+    If there is none, each run's own main load stands in, and `bench_differences` tells how those are unlike.
+    """
+    for run in runs:
+        count, are_offline = len(run.measured), not all(load.is_of_requests for load in run.measured)
+        if are_of_several_servers(run.measured) or (count > 1 and are_offline):
+            raise VprofError(
+                f"{run.label}: holds {count} benchmark results that may be of several servers, and a run is one. Name "
+                "the files."
+            )
+    if not all(run.measured for run in runs):
+        return []
+    shared: list[list[Load]] = []
+    for load in sorted(runs[0].measured, key=heaviness):
+        repeats = [[own for own in run.measured if are_like_loads(load, own)] for run in runs]
+        if all(repeats) and not any(are_like_loads(load, earlier[0]) for earlier in shared):
+            shared.append([_middle_one(own) for own in repeats])
+    return shared or [[min(run.measured, key=heaviness) for run in runs]]
+
+
+def _middle_one(repeats: Sequence[Load]) -> Load:
+    """By its rate, unless requests failed in one."""
+    if (failing := max(repeats, key=lambda load: load.failed_share or 0)).failed:
+        return failing
+    return sorted(repeats, key=lambda load: load.tokens_per_s or 0)[len(repeats) // 2]
+
+
+def comparables(runs: Sequence[LoadedRun], loads: Sequence[Load]) -> list[Comparable]:
+    """`loads` has one for each run, or none."""
+    return [_comparable(run, load) for run, load in zip_longest(runs, loads)]
+
+
+def _comparable(run: LoadedRun, bench: Load | None) -> Comparable:
+    trace = run.trace
+    model = run.deployment.model or next((load.model for load in run.documents.benches), None)
     phases = [phase for phase in trace.phases.values() if phase]
     # Steps that lost their records keep their time, but nothing shows how much of it was the profiler's.
     timed = [phase.name for phase in phases if phase.mean_step_ms and (phase.budget_ms or trace.host_only)]
@@ -96,7 +129,7 @@ def unprofiled_ratio(old: StepTiming, new: StepTiming) -> tuple[float, float]:
 def bench_timings(runs: Sequence[Comparable]) -> list[StepTiming]:
     """A benchmark has no steps: the time for a token stands for one."""
     benches = [run.bench for run in runs if run.bench]
-    for name in ("tokens_per_s", "total_tokens_per_s", "latency_s"):
+    for name in ("tokens_per_s", "total_tokens_per_s", "latency_s", "tokens_per_s_per_request"):
         if all(values := [getattr(bench, name) for bench in benches]):
             times_ms = [1000 * value if name == "latency_s" else 1000 / value for value in values]
             return [
@@ -142,10 +175,15 @@ def bench_differences(runs: Sequence[Comparable]) -> list[str]:
     benches = [run.bench for run in runs if run.bench]
     return [
         *differ("loads", [f"{bench.concurrency} concurrent" for bench in benches if bench.concurrency]),
+        *differ("loads", [_pace_words(bench) for bench in benches if bench.seconds and bench.is_a_benchmark]),
         *differ("benchmarks", [bench.kind for bench in benches]),
         *_length_differences("input tokens", [bench.input_tokens for bench in benches]),
         *_length_differences("output tokens", [bench.output_tokens for bench in benches]),
     ]
+
+
+def _pace_words(bench: Load) -> str:
+    return f"{bench.request_rate:g} requests/s" if bench.request_rate else "requests sent as fast as they are taken"
 
 
 def context_differences(runs: Sequence[Comparable]) -> list[str]:

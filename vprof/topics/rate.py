@@ -1,13 +1,17 @@
 """The headline: the rate that a streaming user got, from the input that gives it best."""
 
+import math
 from dataclasses import dataclass, field
 
+from vprof.deployment import Origin
+from vprof.loads.choice import batch_of, main_load
 from vprof.result import NOT_IN_JSON
 from vprof.run.loaded import LoadedRun, once_per_run
+from vprof.tables.load import Load
 from vprof.trace.unprofiled import Range
 
 FROM_THE_FLAG, FROM_THE_TRACE = "--rate", "the trace"
-FROM_A_BENCHMARK, FROM_THE_LOG = "the benchmark", "the log"
+FROM_A_BENCHMARK, FROM_THE_METRICS, FROM_THE_LOG = "the benchmark", "the server's metrics", "the log"
 
 
 @dataclass(frozen=True)
@@ -22,7 +26,7 @@ class Rate:
 @once_per_run
 def rate_of(run: LoadedRun) -> Rate | None:
     """The user's own figure, else the one that the budget explains, else a client's, else the server's."""
-    return _from_the_flag(run) or _from_the_trace(run) or _from_a_benchmark(run) or _from_the_log(run)
+    return _from_the_flag(run) or _from_the_trace(run) or _of_a_load(measured_load(run)) or _from_the_log(run)
 
 
 def _from_the_flag(run: LoadedRun) -> Rate | None:
@@ -41,19 +45,46 @@ def _from_the_trace(run: LoadedRun) -> Rate | None:
     return Rate(streaming.tokens_per_s_per_request, streaming.tokens_per_s, FROM_THE_TRACE, streaming.prompt_steps)
 
 
-def _from_a_benchmark(run: LoadedRun) -> Rate | None:
-    """Of several loads, none is the headline."""
-    benches = run.documents.benches
-    if len(benches) != 1 or not (benches[0].tokens_per_s_per_request or benches[0].tokens_per_s):
+def source_of(load: Load) -> str:
+    sources = {"metrics": FROM_THE_METRICS, "log": FROM_THE_LOG, "iterations": FROM_THE_LOG, "trace": FROM_THE_TRACE}
+    return sources.get(load.kind, FROM_A_BENCHMARK)
+
+
+def asked_batch(run: LoadedRun) -> int | None:
+    """--batch, which is one replica's."""
+    return run.deployment.batch if run.deployment.is_from(Origin.FLAG, "batch") else None
+
+
+def measured_load(run: LoadedRun) -> Load | None:
+    """Of the benchmarks and /metrics pages: the load that --batch and --context name, else the lightest."""
+    batch, deployment = asked_batch(run), run.deployment
+    asked = main_load(run.measured, batch * (deployment.dp or 1), deployment.context) if batch else None
+    return asked or main_load(run.measured, context=deployment.context)
+
+
+def logged_load(run: LoadedRun) -> Load | None:
+    """For a log with no window of steady decoding: that of its steps, else the one that it served longest."""
+    rated = [load for load in run.logged if load.tokens_per_s_per_request]
+    return max(rated, key=lambda load: (load.kind == "iterations", load.windows), default=None)
+
+
+def replicas_batch(load: Load, replicas: int) -> int | None:
+    """A log's figures are one replica's already."""
+    batch = batch_of(load)
+    return batch if not batch or source_of(load) == FROM_THE_LOG else math.ceil(batch / replicas)
+
+
+def _of_a_load(load: Load | None, engines: int = 1) -> Rate | None:
+    if load is None:
         return None
-    return Rate(benches[0].tokens_per_s_per_request, benches[0].tokens_per_s, FROM_A_BENCHMARK)
+    return Rate(load.tokens_per_s_per_request, load.tokens_per_s and load.tokens_per_s * engines, source_of(load))
 
 
 def _from_the_log(run: LoadedRun) -> Rate | None:
     """At the batch that it served longest. Each data-parallel engine logs its own tokens."""
     serving = run.log.serving
     if not serving or serving.by_batch.empty:
-        return None
+        return _of_a_load(logged_load(run), serving.engines if serving else 1)
     usual = serving.by_batch.loc[serving.by_batch["windows"].idxmax()]
     generating = serving.windows.loc[serving.windows["tokens_per_s"] > 0, "engine"].value_counts(dropna=False)
     busy_engines = generating.sum() / generating.max()

@@ -5,7 +5,7 @@ decode steps of 10 ms and one mixed step of 110 ms are 50 tokens/s, where pure d
 every request that was decoding during it.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import pandas as pd
 
@@ -21,6 +21,8 @@ class Streaming:
     tokens_per_s: float  # in all
     prompt_steps: int  # that held prompts while others were decoding, on one replica
     time_shares: dict[str, float]  # of the decoding requests' time, by phase
+    # Those that it counts: ms, decoding (requests), has_prompts, and prompt_tokens where known.
+    steps: pd.DataFrame = field(compare=False, repr=False)
 
 
 def find_streaming(
@@ -42,11 +44,15 @@ def find_streaming(
     waited_ms = decoding[counted] * ms
     turns = concurrency.steps_a_token
     with_prompts = steps[counted & ~is_decode].groupby(["replica", "stage"]).size()
+    prompt_tokens = steps["tokens"] - decoding.where(steps["phase"] != "prefill", 0)
     return Streaming(
         tokens_per_s_per_request=float(1000 * tokens / waited_ms.sum() / turns) if turns else None,
         tokens_per_s=float(1000 * tokens / ms.sum() * concurrency.busy_replicas),
         prompt_steps=int(with_prompts.max()) if len(with_prompts) else 0,
         time_shares=(waited_ms.groupby(steps["phase"]).sum() / waited_ms.sum()).to_dict(),
+        steps=pd.DataFrame({"ms": ms, "decoding": decoding, "has_prompts": ~is_decode, "prompt_tokens": prompt_tokens})
+        .loc[ms.index]
+        .astype({"decoding": float, "has_prompts": bool}),
     )
 
 

@@ -9,7 +9,7 @@ from vprof.tables.expert_counts import ExpertCounts
 from vprof.tables.model import Model
 from vprof.trace.shown import Depth
 
-InputKind = Literal["trace", "kernel table", "log", "config", "benchmark", "routes", "flag"]
+InputKind = Literal["trace", "kernel table", "log", "config", "benchmark", "metrics page", "routes", "flag"]
 
 
 @dataclass(frozen=True)

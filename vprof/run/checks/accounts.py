@@ -23,10 +23,11 @@ from vprof.phrases import listed
 from vprof.run.checks.account import Account, WeightTypes
 from vprof.run.checks.model_rules import layout_of
 from vprof.run.options import Options
-from vprof.tables.bench import Bench
 from vprof.tables.expert_counts import ExpertCounts
 from vprof.tables.kernel_table import KernelTable
 from vprof.tables.line_kinds import LineKind
+from vprof.tables.load import Load
+from vprof.tables.metrics import MetricsPage
 from vprof.tables.model import BadSize, Config, Model
 from vprof.trace.kernel_mix import KernelMix, kernel_mix
 
@@ -154,9 +155,18 @@ def tables_account(tables: Sequence[KernelTable]) -> Account:
     return Account("kernel table", tables[0].label, shown, weights=weights, is_recurrent=mix.is_recurrent or None)
 
 
-def bench_account(bench: Bench) -> Account:
-    is_moe = True if bench.model and is_named_moe(bench.model) else None
-    return Account("benchmark", bench.label, Deployment(is_moe=is_moe), alias=bench.model)
+def bench_account(bench: Load) -> Account:
+    shown = Deployment(is_moe=_moe_by_name(bench.model), speculative=True if bench.acceptance_length else None)
+    return Account("benchmark", bench.label, shown, alias=bench.model)
+
+
+def page_account(page: MetricsPage) -> Account:
+    shown = Deployment(is_moe=_moe_by_name(page.model), speculative=True if page.draft_tokens else None)
+    return Account("metrics page", page.label, shown, alias=page.model)
+
+
+def _moe_by_name(name: str | None) -> bool | None:
+    return True if name and is_named_moe(name) else None
 
 
 def routes_account(routes: ExpertCounts) -> Account:

@@ -3,22 +3,23 @@
 from collections.abc import Sequence
 
 from vprof import thresholds
+from vprof.loads.choice import batch_of
 from vprof.log.run_log import RunLog
 from vprof.phrases import figure
 from vprof.run.checks.account import Account, Difference, Disagreement
 from vprof.run.options import Options
-from vprof.tables.bench import Bench
+from vprof.tables.load import Load
 from vprof.trace.run_trace import RunTrace
 
 _Measured = tuple[Account, float, float]  # the lowest and highest tokens/s per request that an input allows
 
 
 def rate_disagreement(
-    options: Options, trace: RunTrace, trace_label: str, log: RunLog, benches: Sequence[Bench]
+    options: Options, trace: RunTrace, trace_label: str, log: RunLog, loads: Sequence[Load]
 ) -> Disagreement | None:
     if not (rate := options.rate):
         return None
-    measured = [*_traced(trace, trace_label), *_logged(log, options.batch), *_benchmarked(benches, options.batch)]
+    measured = [*_traced(trace, trace_label), *_logged(log, options.batch), *_of_loads(loads, options.batch)]
     if not measured or any(_allows(*each, rate) for each in measured):
         return None
     account, low, high = measured[0]
@@ -58,9 +59,9 @@ def _logged(log: RunLog, batch: int | None) -> list[_Measured]:
     return [(Account("log", log.main.parts[0].log.label), rates.min(), rates.max())] if len(rates) else []
 
 
-def _benchmarked(benches: Sequence[Bench], batch: int | None) -> list[_Measured]:
+def _of_loads(loads: Sequence[Load], batch: int | None) -> list[_Measured]:
     return [
-        (Account("benchmark", bench.label), bench.tokens_per_s_per_request, bench.tokens_per_s_per_request)
-        for bench in benches
-        if bench.tokens_per_s_per_request and batch in (None, bench.concurrency)
+        (Account("benchmark" if load.is_a_benchmark else "metrics page", load.label), rate, rate)
+        for load in loads
+        if (rate := load.tokens_per_s_per_request) and batch in (None, batch_of(load))
     ]

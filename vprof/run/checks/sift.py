@@ -1,16 +1,19 @@
 """Sets aside the inputs that contradict more trusted ones, so that no answer rests on two that disagree.
 
 A trace is what ran, so it is always believed. Then each other input is heard in turn, against all that are believed
-so far: the log, the config, benchmarks and routes, and last each flag. One that differs from any of them is left out.
-There are two exceptions. A config whose depth the trace confirms outranks the log. And with no trace or log, measured
-routes and benchmarks outrank a config.
+so far: the log, the config, benchmarks, /metrics pages and routes, and last each flag. One that differs from any of
+them is left out. There are two exceptions. A config whose depth the trace confirms outranks the log. And with no trace
+or log, those measurements outrank a config.
 """
 
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 from vprof.deployment import Deployment
 from vprof.errors import VprofError
+from vprof.loads import interference
+from vprof.loads.of_metrics import metrics_loads
 from vprof.log.arguments import Arguments
 from vprof.log.run_log import RunLog
 from vprof.log.settings import read_settings
@@ -26,6 +29,7 @@ from vprof.run.options import Options
 from vprof.run.trace_files import TraceFiles
 from vprof.tables.capture import recorded_command
 from vprof.tables.documents import Documents
+from vprof.tables.load import Load
 from vprof.tables.log import Log
 from vprof.tables.model import Model
 from vprof.trace.shown import Shown
@@ -36,11 +40,17 @@ class Sifted:
     """The inputs to go by."""
 
     options: Options  # without the flags that contradict the run
-    documents: Documents  # without such benchmarks and routes
+    documents: Documents  # without such benchmarks, pages and routes
     log: RunLog
     model: Model | None = None  # given or found, and as the server overrode it
     disagreements: list[Disagreement] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)  # on a config that was found, changed or passed over
+
+    @cached_property
+    def measured(self) -> list[Load]:
+        """The loads of the benchmarks and the /metrics pages."""
+        benches = [replace(bench, interference=interference.of_benchmark(bench)) for bench in self.documents.benches]
+        return benches + metrics_loads(self.documents.pages)
 
     @property
     def log_is_foreign(self) -> bool:
@@ -64,7 +74,7 @@ class _Sieve:
 
     def sift(self) -> Sifted:
         given = self._given
-        to_check = self._log_is_a_file or given.models or given.benches or given.expert_counts
+        to_check = self._log_is_a_file or given.models or given.benches or given.pages or given.expert_counts
         if not (to_check or any(accounts.flag_accounts(self._options, None)) or self._config_nearby()):
             return self._sifted
         self._believed += self._of_the_kernels()
@@ -85,7 +95,9 @@ class _Sieve:
 
     def _accepts(self, account: Account) -> bool:
         if objection := self._objection(account):
-            self._sifted.disagreements.append(objection)
+            # A file may hold many results, and they all have the same thing wrong.
+            if all(told.sentence != objection.sentence for told in self._sifted.disagreements):
+                self._sifted.disagreements.append(objection)
         else:
             self._believed.append(account)
         return objection is None
@@ -157,10 +169,11 @@ class _Sieve:
             self._sifted.notes.append(f"{as_read.label} is read with the server's --hf-overrides.")
 
     def _config_nearby(self) -> Source | None:
-        """By the name that the server was given, else by the one that every benchmark asked for."""
+        """By the name that the server was given, else by the one that it reports, or that every benchmark asked for."""
         if self._sifted.log.main_failed and not self._traces.files:
             return None
-        arguments, asked = self._arguments(), {bench.model for bench in self._given.benches}
+        arguments = self._arguments()
+        asked = {item.model for item in self._given.pages} or {item.model for item in self._given.benches}
         names = arguments.model_names or tuple(filter(None, asked if len(asked) == 1 else ()))
         return next(filter(None, (find_config(name, arguments.named("revision")) for name in names)), None)
 
@@ -186,6 +199,7 @@ class _Sieve:
         self._sifted.documents = replace(
             self._given,
             benches=[bench for bench in self._given.benches if self._accepts(accounts.bench_account(bench))],
+            pages=[page for page in self._given.pages if self._accepts(accounts.page_account(page))],
             expert_counts=[item for item in self._given.expert_counts if self._accepts(accounts.routes_account(item))],
         )
 

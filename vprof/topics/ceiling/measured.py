@@ -7,6 +7,7 @@ from vprof.catalog.roles import ROWS
 from vprof.deployment import Deployment, Origin
 from vprof.run.loaded import LoadedRun
 from vprof.topics.moe.analysis import moe_of
+from vprof.topics.rate import asked_batch, logged_load, measured_load, replicas_batch, source_of
 from vprof.trace.phases import Phase
 
 
@@ -21,8 +22,7 @@ class Measured:
 
 def as_measured(run: LoadedRun) -> tuple[Deployment, Measured | None]:
     """The rate at `--batch`, else at the input's own batch; and the deployment under the load that gave that rate."""
-    deployment, serving, benches = run.deployment, run.log.serving, run.documents.benches
-    batch = deployment.batch if deployment.is_from(Origin.FLAG, "batch") else None
+    deployment, serving, batch = run.deployment, run.log.serving, asked_batch(run)
     decode = run.trace.phases["decode"] if run.has_trace else None
     if decode and decode.mean_step_ms and run.trace.concurrency.steps_a_token and not run.trace.host_only:
         return _in_the_trace(run, decode, replace(deployment, batch=batch or decode.batch))
@@ -34,10 +34,12 @@ def as_measured(run: LoadedRun) -> tuple[Deployment, Measured | None]:
         batch = batch or int(rates.index.min())
         if batch in rates.index:
             measured = Measured(float(rates[batch]), "the log")
-    elif len(benches) == 1 and benches[0].tokens_per_s_per_request and benches[0].concurrency:
-        batch = batch or benches[0].concurrency
-        if batch == benches[0].concurrency:
-            measured = Measured(benches[0].tokens_per_s_per_request, "the benchmark")
+    elif (load := measured_load(run) or logged_load(run)) and (own := replicas_batch(load, deployment.dp or 1)):
+        batch = batch or own
+        if batch == own and load.tokens_per_s_per_request:
+            measured = Measured(load.tokens_per_s_per_request, source_of(load))
+            if load.acceptance_length and not deployment.is_from(Origin.FLAG, "acceptance_length"):
+                deployment = replace(deployment, acceptance_length=load.acceptance_length)
     return replace(deployment, batch=batch), measured
 
 

@@ -21,7 +21,7 @@ from vprof.render.chart import (
     thinned,
 )
 from vprof.render.colours import NEUTRAL, ROW_COLOURS
-from vprof.tables.bench import LinkTest
+from vprof.tables.link_test import LinkTest
 from vprof.topics.comm.analysis import Comm
 from vprof.trace.phases import Phase
 

@@ -9,25 +9,30 @@ from vprof.errors import VprofError
 from vprof.phrases import step_noun
 from vprof.result import Result
 from vprof.run.loaded import LoadedRun
+from vprof.tables.load import Load
 from vprof.topics.comparable import (
     Comparable,
     StepTiming,
+    bench_differences,
     bench_timings,
-    comparable,
+    comparables,
     differ,
     differences,
     load_differences,
+    shared_loads,
     shared_phases,
 )
-from vprof.topics.diff.changes import Change, bench_change, log_changes, step_change
+from vprof.topics.diff.changes import FAILURES, Change, bench_change, log_changes, step_change
 from vprof.topics.diff.gate import Gate, Limit, judge_changes
 from vprof.topics.diff.kernels import NO_KERNELS, ByCall, call_for_call, kernels_by_call, kernels_in_steps
+from vprof.topics.diff.requests import RequestsDiff, diff_requests, requests_changes
 from vprof.topics.diff.serving import ServingDiff, diff_serving
 from vprof.topics.diff.starts import StartupDiff, diff_startup
 from vprof.topics.kernels.analysis import shares_of
 from vprof.topics.like_steps import LikeSteps, like_steps, step_timings
 from vprof.topics.ops.tabled import table_step
 from vprof.topics.ops.times import side_by_side
+from vprof.topics.requests.words import load_words
 from vprof.topics.settings import differing_settings
 from vprof.topics.startup.analysis import holds_a_start, startup_of
 
@@ -52,6 +57,7 @@ class Diff(Result):
     by_call: ByCall | None  # where the runs share no steps
     startup: StartupDiff | None
     serving: ServingDiff | None
+    requests: RequestsDiff | None
     changes: list[Change]  # for each thing that both runs timed
     slower_percent: dict[str, float]  # for each in which they did like work, how much longer it takes now, as measured
     gate: Gate | None
@@ -61,7 +67,9 @@ class Diff(Result):
 
 def analyse_diff(before: LoadedRun, after: LoadedRun, limit: Limit | None = None) -> Diff:
     loaded = [before, after]
-    runs = [comparable(run) for run in loaded]
+    pairs = shared_loads(loaded)
+    slowest: list[Load] = max(pairs, key=_slowdown, default=[])
+    runs = comparables(loaded, slowest)
     startup, serving = _diff_logs(before, after)
     phases = [like_steps(runs, phase) for phase in shared_phases(runs)]
     measured = {like.phase: step_timings(runs, like) for like in phases}
@@ -72,10 +80,13 @@ def analyse_diff(before: LoadedRun, after: LoadedRun, limit: Limit | None = None
     except VprofError as error:  # as when only Dask's workers can read the traces
         kernels = NO_KERNELS.copy()
         warnings.append(f"Kernels are left out, as their events could not be read on this machine: {error}")
-    if all(run.bench for run in runs):
+    # A server's total follows from what its clients happened to send, and that of failed requests is none.
+    if all(run.bench and run.bench.is_a_benchmark and run.bench.requests != 0 for run in runs):
         measured["benchmark"] = bench_timings(runs)
-        changes.append(bench_change(runs, measured["benchmark"]))
-    if not measured and kernels.empty and not serving and not (startup and len(startup.phases)):
+        changes.append(bench_change(runs, measured["benchmark"], load_words(slowest[0]) if len(pairs) > 1 else None))
+    requests = diff_requests(pairs)
+    changes += requests_changes(requests, " ".join(bench_differences(runs)) or None)
+    if not measured and not requests and kernels.empty and not serving and not (startup and len(startup.phases)):
         raise _nothing_in_common(before, after)
     changes += log_changes(startup, serving)
     return Diff(
@@ -89,12 +100,22 @@ def analyse_diff(before: LoadedRun, after: LoadedRun, limit: Limit | None = None
         by_call=call_for_call(kernels) if not phases and len(kernels) else None,
         startup=startup,
         serving=serving,
+        requests=requests,
         changes=changes,
-        slower_percent={change.subject: change.slower_percent for change in changes if not change.unlike},
+        slower_percent={
+            change.subject: change.slower_percent
+            for change in changes
+            if not change.unlike and change.subject != FAILURES
+        },
         gate=judge_changes(changes, limit) if limit else None,
         simulated=any(run.simulated for run in runs),
         warnings=warnings,
     )
+
+
+def _slowdown(pair: Sequence[Load]) -> float:
+    before, after = pair
+    return before.tokens_per_s / after.tokens_per_s if before.tokens_per_s and after.tokens_per_s else 0
 
 
 def _diff_logs(before: LoadedRun, after: LoadedRun) -> tuple[StartupDiff | None, ServingDiff | None]:

@@ -18,7 +18,8 @@ from vprof.topics.diff.serving import ServingDiff
 from vprof.topics.diff.starts import StartupDiff
 from vprof.topics.like_steps import LikeSteps, weighted_mean
 
-SUBJECTS = ("decode", "prefill", "mixed", "unknown", "benchmark", "serving", "startup")
+FAILURES = "failures"  # its change is no time, but the points by which the share of failed requests rose
+SUBJECTS = ("decode", "prefill", "mixed", "unknown", "benchmark", "ttft", "tpot", "itl", FAILURES, "serving", "startup")
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,7 @@ class Change:
     unprofiled_percent: Unprofiled | None = None  # None where no profiler can have mattered
     unlike: str | None = None  # why the figure is no measure of a change, as a sentence
     too_few: str | None = None  # why its noise cannot be told, as a sentence
+    load: str | None = None  # of several that both runs measured, the one at which it got worst
 
 
 def step_change(runs: Sequence[Comparable], like: LikeSteps, timings: Sequence[StepTiming]) -> Change:
@@ -123,9 +125,11 @@ def _unlike_drafts(like: LikeSteps, timings: Sequence[StepTiming]) -> str | None
     return "The steps check different numbers of draft tokens, and how many were accepted is unknown."
 
 
-def bench_change(runs: Sequence[Comparable], timings: Sequence[StepTiming]) -> Change:
+def bench_change(runs: Sequence[Comparable], timings: Sequence[StepTiming], load: str | None) -> Change:
     old, new = timings
-    return Change("benchmark", 100 * (new.step_ms / old.step_ms - 1), unlike=" ".join(bench_differences(runs)) or None)
+    return Change(
+        "benchmark", 100 * (new.step_ms / old.step_ms - 1), unlike=" ".join(bench_differences(runs)) or None, load=load
+    )
 
 
 def log_changes(startup: StartupDiff | None, serving: ServingDiff | None) -> list[Change]:

@@ -11,9 +11,10 @@ from typing import Literal
 from vprof.errors import VprofError
 from vprof.phrases import listed
 from vprof.result import NOT_IN_JSON, Result
-from vprof.topics.diff.changes import SUBJECTS, Change, Unprofiled
+from vprof.topics.diff.changes import FAILURES, SUBJECTS, Change, Unprofiled
 
 Outcome = Literal["passed", "failed", "undecided"]
+_OF_REQUESTS = ("benchmark", "ttft", "tpot", "itl")
 
 
 @dataclass(frozen=True)
@@ -55,13 +56,22 @@ def limit_from(fail_above: float | None, judge: str | Iterable[str] | None) -> L
 
 def judge_changes(changes: Sequence[Change], limit: Limit) -> Gate:
     timed = {change.subject: change for change in changes}
+    names = list(limit.chosen or timed)
+    # A benchmark's figures leave out the requests that failed, so none of them is judged without those.
+    if FAILURES in timed and FAILURES not in names and set(names) & set(_OF_REQUESTS):
+        names.append(FAILURES)
     verdicts = [
         _verdict(timed[name], limit.percent)
         if name in timed
         else Verdict(name, "undecided", f"{name} is not judged: it was not timed in both runs.")
-        for name in limit.chosen or timed
+        for name in names
     ]
-    outcomes = {verdict.outcome for verdict in verdicts}
+    # That no more requests failed does not show that they are as fast.
+    outcomes = {
+        verdict.outcome
+        for verdict in verdicts
+        if limit.chosen or (verdict.subject, verdict.outcome) != (FAILURES, "passed")
+    }
     # What the user chose must all be judged. Otherwise one is enough, as most captures hold a stray step or two.
     is_decided = outcomes == {"passed"} if limit.chosen else "passed" in outcomes
     if "failed" in outcomes:
@@ -76,12 +86,24 @@ def _verdict(change: Change, limit: float) -> Verdict:
         return Verdict(name, "undecided", f"{name} is not judged. {obstacle}")
     if change.unprofiled_percent:
         return _verdict_under_a_profiler(change, change.unprofiled_percent, limit)
-    measured = f"{name} is {percent:.1f}% slower"
+    at = f" at {change.load}" if change.load else ""
+    if name == FAILURES:
+        return _verdict_on_failures(percent, at, limit)
+    measured = f"{name} is {percent:.1f}% slower{at}"
     if percent <= limit:
         return Verdict(name, "passed", f"{name} is within the limit: its time changed by {percent:+.1f}%.", True)
     if percent <= noise:
         return Verdict(name, "passed", f"{measured}, but that is within the noise of {noise:.1f}%.")
     return Verdict(name, "failed", f"{measured}: over --fail-above {limit:g}.")
+
+
+def _verdict_on_failures(points: float, at: str, limit: float) -> Verdict:
+    if points <= 0:
+        return Verdict(FAILURES, "passed", "failures did not rise.", True)
+    rise = f"failures rose by {points:.1f}% of the requests{at}"
+    if points <= limit:
+        return Verdict(FAILURES, "passed", f"{rise}, which is within the limit.")
+    return Verdict(FAILURES, "failed", f"{rise}: over --fail-above {limit:g}.")
 
 
 def _verdict_under_a_profiler(change: Change, unprofiled: Unprofiled, limit: float) -> Verdict:

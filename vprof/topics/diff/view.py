@@ -7,15 +7,16 @@ import pandas as pd
 
 from vprof.catalog.roles import ROW_LABELS
 from vprof.catalog.startup_phases import PHASE_WORDS
-from vprof.phrases import counted, duration, figure, milliseconds, step_noun
+from vprof.phrases import capitalised, counted, duration, figure, listed, milliseconds, step_noun
 from vprof.render.blocks import SIMULATED, Block, Column, Heading, Table, Text
 from vprof.render.display import shows
 from vprof.render.section import Section, SectionPart
 from vprof.topics.diff.analysis import Diff
-from vprof.topics.diff.changes import Change, Unprofiled
+from vprof.topics.diff.changes import FAILURES, Change, Unprofiled
 from vprof.topics.diff.charts import START, WHOLE_CAPTURE, change_charts
 from vprof.topics.diff.gate import Gate
 from vprof.topics.diff.kernels import ByCall
+from vprof.topics.diff.requests import RequestsDiff
 from vprof.topics.diff.serving import ServingDiff
 from vprof.topics.diff.starts import StartupDiff
 from vprof.topics.ops.view import op_label
@@ -38,6 +39,14 @@ _CALLS = (
     Column("like_change_ms", "change ms", "+,.3f"),
 )
 _UNSHARED = (Column("name", "kernel"), Column("run", "only"), Column("share", "of that run's GPU time", ".1%"))
+_OF_REQUESTS = {
+    "ttft": "first token, mean ms (ttft)",
+    "tpot": "ms per token (tpot)",
+    "itl": "gap between tokens, p99 ms (itl)",
+    FAILURES: "% of requests failed (failures)",
+}
+_TAKES = {"ttft": "the first token takes", "tpot": "each later token takes", "itl": "the longest gaps take"}
+_WORTH_TELLING_PERCENT = 2
 _SMALLEST_UNSHARED = 0.001  # of a run's GPU time
 _MOST_OF_THE_TIME = 0.9  # with less in the kernels that both runs hold, those do not speak for the runs
 
@@ -71,6 +80,8 @@ def _parts(diff: Diff) -> Iterator[_Part]:
         tables += _changes(diff.ops[diff.ops["phase"] == phase["phase"]], _OPS, 8)
         tables += _changes(_labelled(diff.kernels[diff.kernels["phase"] == phase["phase"]]), _KERNELS, 6)
         yield _Part(phase["phase"], _phase_opening(phase, changes[phase["phase"]]), tables)
+    if diff.requests:
+        yield _Part(None, [*_requests_opening(diff.changes), *requests_diff_view(diff.requests)])
     if diff.by_call and len(diff.ops):
         times = " to ".join(milliseconds(diff.ops[f"{side}_ms"].sum()) for side in ("before", "after"))
         opening = Text(f"By the tables' calls, a step's GPU time went from {times}, if the loads were alike.", "strong")
@@ -122,9 +133,11 @@ def _phase_opening(phase: pd.Series, change: Change) -> list[Block]:
             return [
                 Text(f"The benchmarks did unlike work, so their rates are no measure of a change.{tokens}", "strong")
             ]
-        return [
-            Text(f"In the benchmark the same work takes {_longer_or_less(change.slower_percent)}.{tokens}", "strong")
-        ]
+        if not tokens:
+            return [Text(f"In the benchmark the same work takes {_longer_or_less(change.slower_percent)}.", "strong")]
+        at = f" at {change.load}, where it fared worst," if change.load else ""
+        totals = f"from {figure(rates.iloc[0])} to {figure(rates.iloc[1])} tokens/s"
+        return [Text(f"The benchmark's total{at} went {totals} ({rates.iloc[1] / rates.iloc[0] - 1:+.1%}).", "strong")]
     step = step_noun(phase["phase"])
     times = f"{milliseconds(phase['before_ms'])} to {milliseconds(phase['after_ms'])}"
     if change.unlike:
@@ -181,6 +194,34 @@ def _by_call_tables(kernels: pd.DataFrame) -> list[Block]:
     unshared = pd.concat(sides).sort_values("share", ascending=False, kind="stable")
     unshared = unshared[unshared["like_change_ms"].isna() & (unshared["share"] >= _SMALLEST_UNSHARED)]
     return [table for table in (Table(changed, _CALLS, 12), Table(unshared, _UNSHARED, 6)) if len(table.frame)]
+
+
+def _requests_opening(changes: Sequence[Change]) -> list[Block]:
+    told: list[str] = []
+    for change in (change for change in changes if not change.unlike):
+        at = f" at {change.load}" if change.load else ""
+        if change.subject == FAILURES and change.slower_percent > 0:
+            told.insert(0, f"{figure(change.slower_percent)}% more of the requests fail{at}")
+        elif change.subject in _TAKES and abs(change.slower_percent) > max(
+            change.noise_percent or 0, _WORTH_TELLING_PERCENT
+        ):
+            told.append(f"{_TAKES[change.subject]} {_longer_or_less(change.slower_percent)}{at}")
+    return [Text(f"{capitalised(listed(told))}.", "strong")] if told else []
+
+
+@shows(RequestsDiff)
+def requests_diff_view(diff: RequestsDiff) -> list[Block]:
+    measures = diff.measures
+    shown = measures[(measures["subject"] != FAILURES) | (measures[["before", "after"]] > 0).any(axis=1)]
+    columns = [
+        *[Column("load", "load")] * (measures["load"].nunique() > 1),
+        Column("subject", "what requests got"),
+        Column("before", "before", figure),
+        Column("after", "after", figure),
+        Column("change", "change %", "+,.1f"),
+        Column("noise", "noise %", ",.1f"),
+    ]
+    return [Table(shown.assign(subject=shown["subject"].map(_OF_REQUESTS)), columns, 40)] if len(shown) else []
 
 
 @shows(Gate)

@@ -10,6 +10,7 @@ from vprof.topics.advice import engine_of, for_engine
 from vprof.topics.capture.findings import graphs_not_traced, kernels_lost
 from vprof.topics.comm.analysis import Comm
 from vprof.topics.inputs.findings import INPUTS_DISAGREE, ceiling_refusal
+from vprof.topics.rate import FROM_THE_LOG, FROM_THE_METRICS, source_of
 from vprof.topics.steps.findings import tokens_unknown
 from vprof.topics.summary.analysis import summary_of
 from vprof.trace.phases import main_phase
@@ -47,10 +48,13 @@ def examine(run: LoadedRun) -> Examination:
     if summary.serving and len(summary.serving.by_batch):
         rates.append("from the log's stats lines")
     rates += ["from the benchmark"] * bool(summary.benchmarks)
+    if summary.rate and summary.rate.source in (FROM_THE_METRICS, FROM_THE_LOG):
+        rates.append(f"from {summary.rate.source}")
     rates += ["from --rate"] * bool(run.given_rate)
     split = bool(comm and comm.matched and not (phase and phase.name in comm.untraced))
     uncounted = tokens_unknown(run)
     has_batch = bool(run.deployment.batch or (phase and phase.batch))
+    timed = [load for load in summary.loads if load.ttft_ms.mean]
     timed_starts = [start for start in summary.starts if start.total_s]
     traced = [
         _ask(
@@ -76,6 +80,11 @@ def examine(run: LoadedRun) -> Examination:
             "Is it the hardware's limit?",
             "the ceiling is known" if summary.ceiling and not ceiling_refusal(run) else None,
             _ceiling_needs(run),
+        ),
+        _ask(
+            "What do requests wait for?",
+            f"from {source_of(timed[0])}" if timed else None,
+            "needs a benchmark's result, a /metrics page or the server's address",
         ),
         _ask(
             "Which experts are hot?",

@@ -1,6 +1,7 @@
 """The decode steps that a run measured, from its best evidence, and whether predictions may be calibrated on them."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 import pandas as pd
@@ -9,17 +10,26 @@ from vprof import thresholds
 from vprof.catalog.roles import COMM_ROWS
 from vprof.catalog.step_costs import STEP_COSTS
 from vprof.deployment import Origin
+from vprof.loads.choice import batch_of
 from vprof.phrases import counted
 from vprof.predict.calibration import Measurement
 from vprof.predict.setup import Setup
 from vprof.predict.step_time import Budget, step_budget
 from vprof.run.loaded import LoadedRun
-from vprof.tables.bench import Bench
+from vprof.tables.load import Load
 from vprof.topics.capture.profiler import slows_the_host
 from vprof.topics.ceiling.measured import as_measured
 from vprof.topics.comparable import likely_context
 from vprof.topics.evidence import runs_without_graphs
-from vprof.topics.rate import FROM_A_BENCHMARK, FROM_THE_FLAG, FROM_THE_LOG, FROM_THE_TRACE
+from vprof.topics.rate import (
+    FROM_A_BENCHMARK,
+    FROM_THE_FLAG,
+    FROM_THE_LOG,
+    FROM_THE_METRICS,
+    FROM_THE_TRACE,
+    replicas_batch,
+    source_of,
+)
 
 _NEEDS_ACCEPTANCE = "Under speculation, {} gives a step's time only with the acceptance length: pass --acceptance N."
 
@@ -51,7 +61,7 @@ class Evidence:
 
 
 def evidence_of(run: LoadedRun, deployed: Setup) -> Evidence:
-    """A trace, else benchmarks, else the log, else --rate. Each reader gives evidence, a reason why not, or None."""
+    """A trace, else benchmarks, the log, /metrics or --rate. Each reader gives evidence, a reason why not, or None."""
     deployment, decode = run.deployment, run.trace.phases["decode"] if run.has_trace else None
     knows_batch, knows_context = deployment.batch is not None, deployment.context is not None
     if decode:
@@ -70,7 +80,7 @@ def evidence_of(run: LoadedRun, deployed: Setup) -> Evidence:
 
     nothing = Evidence(deployed, knows_batch=knows_batch, knows_context=knows_context)
     set_aside: list[str] = []
-    for reader in (_in_the_trace, _in_the_benchmarks, _in_the_log, _in_the_flag):
+    for reader in (_in_the_trace, _in_the_benchmarks, _in_the_log, _in_the_metrics, _in_the_flag):
         found = reader(run, nothing)
         if isinstance(found, Evidence):
             return _with_the_flag(run, replace(found, set_aside=set_aside))
@@ -134,8 +144,8 @@ def _in_the_flag(run: LoadedRun, nothing: Evidence) -> Evidence | str | None:
 
 
 def _with_the_flag(run: LoadedRun, served: Evidence) -> Evidence:
-    """--rate beside a benchmark or a log. It may count prompts or chunks, so where they differ the server's holds."""
-    given = _in_the_flag(run, served) if served.source in (FROM_A_BENCHMARK, FROM_THE_LOG) else None
+    """--rate beside a measurement. It may count prompts or chunks, so where they differ the server's holds."""
+    given = _in_the_flag(run, served) if served.source not in (FROM_THE_TRACE, FROM_THE_FLAG) else None
     if not isinstance(given, Evidence):
         return served
     given_ms = given.measurements[0].step_ms
@@ -151,41 +161,53 @@ def _are_alike(one_ms: float, other_ms: float) -> bool:
 
 
 def _in_the_benchmarks(run: LoadedRun, nothing: Evidence) -> Evidence | str | None:
-    benches = [bench for bench in run.documents.benches if bench.tokens_per_s_per_request]
-    results = [_of_benchmark(bench, nothing) for bench in benches]
+    return _in_the_loads(run, nothing, run.measured, FROM_A_BENCHMARK)
+
+
+def _in_the_metrics(run: LoadedRun, nothing: Evidence) -> Evidence | str | None:
+    return _in_the_loads(run, nothing, run.measured, FROM_THE_METRICS)
+
+
+def _in_the_loads(run: LoadedRun, nothing: Evidence, loads: Sequence[Load], source: str) -> Evidence | str | None:
+    loads = [load for load in loads if load.tokens_per_s_per_request and source_of(load) == source]
+    results = [_of_load(load, _setup_under(run, load, nothing.setup)) for load in loads]
     measurements = [found for found in results if isinstance(found, Measurement)]
     if not measurements:
         return next((reason for reason in results if isinstance(reason, str)), None)
     if _are_of_several_servers(measurements):
         return "Benchmarks of one load differ too much to be one server's, so none is used. Give only this server's."
-    knows_context = nothing.knows_context or all(bench.input_tokens for bench in benches)
-    return _at_the_load(run, replace(nothing, source=FROM_A_BENCHMARK, knows_context=knows_context), measurements)
+    knows_context = nothing.knows_context or all(load.context for load in loads)
+    return _at_the_load(run, replace(nothing, source=source, knows_context=knows_context), measurements)
 
 
-def _of_benchmark(bench: Bench, nothing: Evidence) -> Measurement | str:
-    """The time per token holds other requests' prompts. The median gap does not, while most steps hold none."""
-    setup, token_ms = nothing.setup, 1000 / (bench.tokens_per_s_per_request or math.inf)
-    if not bench.concurrency:
-        return f"{bench.label} does not say how many requests ran at once, so it is not used: set --max-concurrency."
-    prompt, answer = bench.input_tokens or 0, bench.output_tokens or math.inf
-    if prompt and answer < math.inf:
-        setup = replace(setup, context=round(prompt + answer / 2))
-    setup = replace(setup, batch=math.ceil(bench.concurrency / setup.holding.dp))
+def _setup_under(run: LoadedRun, load: Load, setup: Setup) -> Setup:
+    if load.acceptance_length and setup.draft_tokens and not run.deployment.is_from(Origin.FLAG, "acceptance_length"):
+        setup = replace(setup, acceptance=min(load.acceptance_length, 1 + setup.draft_tokens))
+    batch = replicas_batch(load, setup.holding.dp)
+    return replace(setup, batch=batch or setup.batch, context=round(load.context or setup.context))
 
-    steps_a_prompt = math.ceil(prompt / thresholds.PROMPT_TOKENS_IN_A_STEP)
-    share_with_prompts = (setup.batch - 1) * steps_a_prompt * (setup.acceptance or 1) / answer
-    if share_with_prompts > (
-        thresholds.STEPS_WITH_PROMPTS if bench.median_itl_ms else thresholds.FEW_STEPS_WITH_PROMPTS
-    ):
-        return f"In {bench.label}, many steps also worked on prompts, so it does not show a decode step's time."
-    if bench.median_itl_ms and setup.draft_tokens:
-        acceptance = setup.acceptance or min(max(bench.median_itl_ms / token_ms, 1), 1 + setup.draft_tokens)
-        return Measurement(replace(setup, acceptance=acceptance), bench.median_itl_ms)
-    if bench.median_itl_ms and bench.median_itl_ms > thresholds.SEVERAL_TOKENS_A_CHUNK * token_ms:
-        return f"In {bench.label} a chunk held several tokens, as under speculation. To use it, pass --draft-tokens N."
+
+def _of_load(load: Load, setup: Setup) -> Measurement | str:
+    """The time per token holds other requests' prompts. The usual gap does not, while most steps hold none."""
+    token_ms = 1000 / (load.tokens_per_s_per_request or math.inf)
+    if not batch_of(load):
+        return f"{load.label} does not say how many requests ran at once, so it is not used."
+    gap_ms = load.itl_ms.exact_median
+    if load.interference and load.interference.basis in ("steps", "histogram"):
+        gap_ms = load.interference.usual_gap_ms
+
+    steps_a_prompt = math.ceil((load.input_tokens or 0) / thresholds.PROMPT_TOKENS_IN_A_STEP)
+    share_with_prompts = (setup.batch - 1) * steps_a_prompt * (setup.acceptance or 1) / (load.output_tokens or math.inf)
+    if share_with_prompts > (thresholds.STEPS_WITH_PROMPTS if gap_ms else thresholds.FEW_STEPS_WITH_PROMPTS):
+        return f"In {load.title}, many steps also worked on prompts, so it does not show a decode step's time."
+    if gap_ms and setup.draft_tokens:
+        acceptance = setup.acceptance or min(max(gap_ms / token_ms, 1), 1 + setup.draft_tokens)
+        return Measurement(replace(setup, acceptance=acceptance), gap_ms)
+    if gap_ms and gap_ms > thresholds.SEVERAL_TOKENS_A_CHUNK * token_ms:
+        return f"In {load.title} a chunk held several tokens, as under speculation. To use it, pass --draft-tokens N."
     if not setup.acceptance:
-        return _NEEDS_ACCEPTANCE.format(bench.label)
-    return Measurement(setup, min(token_ms * setup.acceptance, bench.median_itl_ms or math.inf))
+        return _NEEDS_ACCEPTANCE.format(load.label)
+    return Measurement(setup, min(token_ms * setup.acceptance, gap_ms or math.inf))
 
 
 def _are_of_several_servers(measurements: list[Measurement]) -> bool:
@@ -201,7 +223,7 @@ def _are_of_several_servers(measurements: list[Measurement]) -> bool:
 
 def _in_the_log(run: LoadedRun, nothing: Evidence) -> Evidence | str | None:
     if not run.log.serving or run.log.serving.by_batch.empty:
-        return None
+        return _in_the_loads(run, nothing, [load for load in run.logged if load.interference], FROM_THE_LOG)
     if not (acceptance := nothing.setup.acceptance):
         return _NEEDS_ACCEPTANCE.format(FROM_THE_LOG)
     by_batch = run.log.serving.by_batch.sort_values("windows", ascending=False, kind="stable")

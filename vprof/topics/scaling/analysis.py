@@ -17,9 +17,10 @@ from vprof.topics.comparable import (
     Comparable,
     StepTiming,
     bench_timings,
-    comparable,
+    comparables,
     differences,
     load_differences,
+    shared_loads,
     shared_phases,
     unprofiled_ratio,
 )
@@ -55,7 +56,7 @@ class Scaling(Result):
 
 
 def analyse_scaling(loaded: Sequence[LoadedRun], tp_sizes: Sequence[int] | None) -> Scaling:
-    runs = [comparable(run) for run in loaded]
+    runs = comparables(loaded, next(iter(shared_loads(loaded)), []))
     sizes, warnings = _sizes(runs, tp_sizes)
     order = np.argsort(sizes)
     runs, sizes = [runs[index] for index in order], sorted(sizes)

@@ -6,7 +6,7 @@ from vprof.topics.startup.analysis import holds_a_start, startup_of
 from vprof.topics.startup.charts import startup_chart
 from vprof.topics.startup.failures import failures
 from vprof.topics.startup.findings import slow_phases
-from vprof.topics.startup.serving_badly import requests_failing, server_stalled, time_limit
+from vprof.topics.startup.serving_badly import failing_in_the_log, server_stalled, time_limit
 from vprof.topics.startup.under_nsys import forked_workers, nsys_troubles
 from vprof.topics.startup.unfinished import unfinished
 from vprof.topics.startup.view import start_details, start_opening, startup_view
@@ -36,10 +36,10 @@ TOPIC = Topic(
         failures,
         unfinished,
         server_stalled,
-        requests_failing,
         time_limit,
         slow_phases,
     ),
+    related_rules=(failing_in_the_log,),
     sections=_sections,
     report_order=60,
 )

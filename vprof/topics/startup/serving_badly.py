@@ -19,12 +19,12 @@ _MOST_KINDS = 4
 _MOST_EXPLAINED = 2
 
 
-def requests_failing(run: LoadedRun) -> Iterator[Finding]:
-    """Of the last start that had failed requests."""
+def failing_in_the_log(run: LoadedRun) -> Finding | None:
+    """Of the last start that had failed requests. The rule, which sees benchmarks too, is in `topics/requests`."""
     starts = logged_starts(run)
     logged = next((logged for logged in reversed(starts) if logged.start.failed_requests), None)
     if logged is None or not (failed := run.log.failed_requests[logged.lines]):
-        return
+        return None
     subject = "The server" if len(starts) == 1 else f"The server of start {logged.start.number}"
     text = f"{subject} was up, but {failed_requests_words(logged.start)}"
     if any(kind.route or kind.in_streams for kind in failed.kinds):
@@ -48,7 +48,7 @@ def requests_failing(run: LoadedRun) -> Iterator[Finding]:
             fixes.append(fix)
     later = any(other.start.outcome == "ready" for other in starts[logged.start.number :])
     matters = not later and any(_matters(kind, failed) for kind in failed.kinds)
-    yield Finding("requests-failing", "failure" if matters else "note", text, "\n".join(fixes))
+    return Finding("requests-failing", "failure" if matters else "note", text, "\n".join(fixes))
 
 
 def _kind_words(kind: FailedAlike, failed: FailedRequests) -> str:

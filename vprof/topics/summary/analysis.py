@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -11,10 +12,11 @@ from vprof.deployment import Deployment, Origin
 from vprof.finding import Finding
 from vprof.log.serving import Serving
 from vprof.phrases import counted, listed
-from vprof.result import NOT_IN_JSON, SCHEMA, Result
+from vprof.result import NOT_IN_JSON, SCHEMA, Result, json_keys
 from vprof.run.loaded import LoadedRun, once_per_run
 from vprof.run.op_names import usable_model
-from vprof.tables.bench import Bench, LinkTest
+from vprof.tables.link_test import LinkTest
+from vprof.tables.load import Load
 from vprof.topics.capture.profiler import unprofiled_note
 from vprof.topics.ceiling.analysis import ADD_THE_MODEL, ceiling_or_need, known_ceiling
 from vprof.topics.ceiling.result import Ceiling
@@ -29,7 +31,7 @@ from vprof.topics.ops.tabled import table_step
 from vprof.topics.ops.traced import main_phase_ops
 from vprof.topics.plan.expected import expected_of
 from vprof.topics.plan.result import Expected
-from vprof.topics.rate import Rate, rate_of
+from vprof.topics.rate import Rate, measured_load, rate_of
 from vprof.topics.startup.analysis import holds_a_start, startup_of
 from vprof.topics.startup.result import Start, Startup
 from vprof.topics.steps.analysis import steps_of
@@ -37,6 +39,28 @@ from vprof.topics.steps.large_rows import large_row_notes
 from vprof.topics.together import findings_of
 from vprof.trace.phases import Phase
 from vprof.trace.run_trace import RunTrace
+
+
+@dataclass(frozen=True)
+class Benchmark:
+    """One result's main figures, of whichever kind it is."""
+
+    label: str
+    kind: str
+    model: str | None
+    concurrency: int | None
+    tokens_per_s: float | None
+    tokens_per_s_per_request: float | None
+    total_tokens_per_s: float | None
+    latency_s: float | None
+    input_tokens: float | None
+    output_tokens: float | None
+    median_itl_ms: float | None
+
+    @classmethod
+    def of(cls, load: Load) -> "Benchmark":
+        figures: dict[str, Any] = vars(load) | {"median_itl_ms": load.itl_ms.p50}
+        return cls(**{name: figures[name] for name in json_keys(cls)})
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,11 +84,13 @@ class Summary(Result):
     table_ops: Ops | None  # of kernel tables with a config
     starts: tuple[Start, ...]
     serving: Serving | None
-    benchmarks: list[Bench]
+    benchmarks: list[Benchmark]
+    loads: list[Load]  # of the benchmarks that time requests, and of /metrics
     notes: list[str]  # what the figures do and do not cover
     findings: list[Finding]
     kernels: Kernels | KernelShares | None = field(metadata=NOT_IN_JSON)
     startup: Startup | None = field(metadata=NOT_IN_JSON)
+    main_load: Load | None = field(metadata=NOT_IN_JSON)  # of those, the one that stands for the run
     links: list[LinkTest] = field(metadata=NOT_IN_JSON)
     main_ops: PhaseOps | None = field(metadata=NOT_IN_JSON)  # of a trace with a config
 
@@ -95,7 +121,8 @@ def summary_of(run: LoadedRun) -> Summary:
         table_ops=ops_of(run) if table_step(run) else None,
         starts=() if run.sifted.log_is_foreign else startup.starts,
         serving=run.log.serving,
-        benchmarks=run.documents.benches,
+        benchmarks=[Benchmark.of(bench) for bench in run.documents.benches],
+        loads=[load for load in run.measured if load.is_of_requests],
         notes=[
             *_trace_notes(trace, bool(run.options.window)),
             *unprofiled_note(run),
@@ -107,6 +134,7 @@ def summary_of(run: LoadedRun) -> Summary:
         findings=findings,
         kernels=kernels if holds_kernels(run) else None,
         startup=startup if holds_a_start(run) and not run.sifted.log_is_foreign else None,
+        main_load=measured_load(run),
         links=run.documents.links,
         main_ops=main_phase_ops(run) if usable_model(run) else None,
     )
@@ -119,7 +147,7 @@ def _ceiling_notes(run: LoadedRun) -> list[str]:
         return []
     if run.model:
         return [need]
-    decoded = run.trace.phases["decode"] or (run.log.serving and len(run.log.serving.by_batch))
+    decoded = run.trace.phases["decode"] or (run.log.serving and len(run.log.serving.by_batch)) or measured_load(run)
     return [ADD_THE_MODEL] if decoded and not run.trace.host_only else []
 
 

@@ -3,7 +3,8 @@
 from vprof.phrases import byte_size, counted, figure, listed, milliseconds, step_noun
 from vprof.render.blocks import SIMULATED, Advice, Block, Heading, Text, findings_blocks, row_bars
 from vprof.render.display import shows
-from vprof.tables.bench import Bench, LinkTest
+from vprof.tables.link_test import LinkTest
+from vprof.tables.load import OFFLINE_KINDS
 from vprof.topics.ceiling.view import ceiling_brief
 from vprof.topics.comm.view import comm_brief
 from vprof.topics.kernels.analysis import Kernels
@@ -14,11 +15,12 @@ from vprof.topics.moe.load_view import experts_brief
 from vprof.topics.ops.view import ops_brief, table_brief
 from vprof.topics.plan.view import expected_brief
 from vprof.topics.rate import FROM_THE_FLAG
+from vprof.topics.requests.view import requests_brief
 from vprof.topics.serving.view import serving_brief
 from vprof.topics.startup.view import startup_brief
 from vprof.topics.steps.view import phase_view
 from vprof.topics.steps.words import batch_table, budget_bars, rate_words, steps_words, streaming_words, verdict_words
-from vprof.topics.summary.analysis import Summary
+from vprof.topics.summary.analysis import Benchmark, Summary
 from vprof.trace.phases import Phase, main_phase
 
 _MOST_FINDINGS = 4
@@ -70,7 +72,8 @@ def verdict_blocks(summary: Summary) -> list[Block]:
         blocks += startup_brief(summary.startup)
     if summary.serving:
         blocks += serving_brief(summary.serving)
-    blocks += [Text(_bench_words(bench), "strong") for bench in summary.benchmarks]
+    blocks += requests_brief(summary.loads, summary.main_load)
+    blocks += [Text(_offline_words(bench), "strong") for bench in summary.benchmarks if bench.kind in OFFLINE_KINDS]
     if not summary.comm and not (
         summary.table_ops and summary.table_ops.all_reduces and summary.table_ops.all_reduces.link_us
     ):
@@ -140,16 +143,10 @@ def _whole_capture(summary: Summary) -> list[Block]:
     return blocks + (comm_brief(summary.comm, None) if summary.comm else [])
 
 
-def _bench_words(bench: Bench) -> str:
-    figures = {
-        "output tokens/s": bench.tokens_per_s,
-        "tokens/s per request": bench.tokens_per_s_per_request,
-        "input and output tokens/s": None if bench.tokens_per_s else bench.total_tokens_per_s,
-        "s for a batch": bench.latency_s,
-    }
-    rates = ", ".join(f"{figure(value)} {unit}" for unit, value in figures.items() if value) or "no completed request"
-    load = f" at concurrency {bench.concurrency}" if bench.concurrency else ""
-    return f"{bench.label}: {rates}{load}. Set runs side by side with vprof scaling or vprof diff."
+def _offline_words(bench: Benchmark) -> str:
+    figures = {"input and output tokens/s": bench.total_tokens_per_s, "s for a batch": bench.latency_s}
+    rates = ", ".join(f"{figure(value)} {unit}" for unit, value in figures.items() if value)
+    return f"{bench.label}: {rates}. Set runs side by side with vprof scaling or vprof diff."
 
 
 def _link_words(link: LinkTest) -> str:

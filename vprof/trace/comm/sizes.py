@@ -9,7 +9,7 @@ from vprof import thresholds
 from vprof.arrays import look_up
 from vprof.catalog.graph_sizes import padded
 from vprof.intervals import Array
-from vprof.tables.bench import LinkTest
+from vprof.tables.link_test import LinkTest
 from vprof.trace.rank.collectives import UNKNOWN_BYTES
 from vprof.trace.rank.tables import RankTables
 

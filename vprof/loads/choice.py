@@ -1,0 +1,116 @@
+"""What a load's batch was, which loads are alike, and which of several stands for a run."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from vprof import thresholds
+from vprof.tables.load import Load
+
+
+def awaiting_a_first_token(load: Load) -> float | None:
+    """The requests that a client has in that state, on average: those sent in a second, times how long it lasts."""
+    if not (load.requests and load.seconds and load.ttft_ms.mean):
+        return None
+    return load.requests / load.seconds * load.ttft_ms.mean / 1000
+
+
+def is_held_back(load: Load) -> bool:
+    """Whether a benchmark's requests waited in the server. Prompts are read in turn, so several at once are a queue."""
+    awaiting, first_ms = awaiting_a_first_token(load), load.ttft_ms.p50 or load.ttft_ms.mean
+    if load.kind != "serve" or not (awaiting and first_ms and load.running):
+        return False
+    is_many = awaiting >= max(thresholds.QUEUE_SEEN_BY_A_CLIENT, thresholds.QUEUED_SHARE * (awaiting + load.running))
+    return is_many and first_ms >= thresholds.LONG_FIRST_TOKEN_MS
+
+
+def batch_of(load: Load) -> int | None:
+    """The requests that decoded together, on all the engines.
+
+    A benchmark's mean is lowered by its last requests, which run alone. So its limit stands, if the server kept up
+    with it and the client reached it.
+    """
+    limit, running, awaiting = load.concurrency, load.running, awaiting_a_first_token(load) or 0
+    if not running or load.kind == "llama-benchy":
+        return limit
+    if not limit or not load.is_a_benchmark:
+        return max(round(running), 1)
+    if load.request_rate and running + awaiting < thresholds.LIMIT_REACHED * limit:
+        return max(round(running), 1)
+    if is_held_back(load) and load.sent >= 2 * limit:
+        return max(round(limit * running / (running + awaiting)), 1)
+    return limit
+
+
+def are_like_lengths(one: Load, other: Load) -> bool:
+    pairs = ((one.input_tokens, other.input_tokens), (one.output_tokens, other.output_tokens))
+    return all(
+        max(own, others) <= thresholds.LIKE_LENGTHS * min(own, others) for own, others in pairs if own and others
+    )
+
+
+def are_like_loads(one: Load, other: Load) -> bool:
+    """Whether the same was asked of the server."""
+    settings = [(load.kind, load.name, load.concurrency, load.request_rate) for load in (one, other)]
+    return settings[0] == settings[1] and are_like_lengths(one, other)
+
+
+def at_once(load: Load) -> int:
+    """What a client asked for, else what the server ran."""
+    return (load.concurrency if load.is_a_benchmark else None) or max(round(load.running or 1), 1)
+
+
+def sweeps_of(loads: Sequence[Load]) -> list[list[Load]]:
+    """The loads that have a total rate, in groups that differ in nothing but how many requests ran at once."""
+
+    def test_of(load: Load) -> tuple[str | None, ...]:
+        return load.kind, load.model, load.name if load.is_a_benchmark else None
+
+    sweeps: list[list[Load]] = []
+    for load in (load for load in loads if load.tokens_per_s and (load.concurrency or load.running)):
+        alike = (own for own in sweeps if test_of(own[0]) == test_of(load) and are_like_lengths(own[0], load))
+        if sweep := next(alike, None):
+            sweep.append(load)
+        else:
+            sweeps.append([load])
+    return sweeps
+
+
+def are_of_several_servers(loads: Sequence[Load]) -> bool:
+    """A result does not say which server it measured, and a folder may hold several servers' results."""
+    rated = [(load, rate) for load in loads if (rate := load.tokens_per_s_per_request or load.tokens_per_s)]
+    return any(
+        rate > thresholds.REPEATS_DIFFER * other_rate and are_like_loads(load, other)
+        for load, rate in rated
+        for other, other_rate in rated
+    )
+
+
+def heaviness(load: Load, context: int | None = None) -> tuple[bool, float, float]:
+    """To sort by: benchmarks first, then by batch, then by the distance from this context or from none."""
+    return not load.is_a_benchmark, batch_of(load) or math.inf, abs(math.log((load.context or 1) / (context or 1)))
+
+
+def main_load(loads: Sequence[Load], batch: int | None = None, context: int | None = None) -> Load | None:
+    """The lightest that has a rate, or the one at this batch and nearest this context. A client's clock comes first."""
+    rated = [load for load in loads if load.tokens_per_s_per_request or load.tokens_per_s]
+    rated = [load for load in rated if batch in (None, batch_of(load))]
+    chosen = min(rated, key=lambda load: heaviness(load, context), default=None)
+    if chosen and are_of_several_servers([load for load in rated if are_like_loads(load, chosen)]):
+        return None
+    return chosen
+
+
+def acceptance_of(loads: Sequence[Load]) -> tuple[float | None, tuple[float, ...]]:
+    """The acceptance length and the rates by position, over all these loads. Each counts by its drafts."""
+    drafting = [load for load in loads if load.acceptance_length]
+    if not drafting or len({len(load.acceptance_by_position) for load in drafting} - {0}) > 1:
+        return None, ()
+    length = np.average(
+        [load.acceptance_length or 1 for load in drafting], weights=[load.drafts or 1 for load in drafting]
+    )
+    if not (with_rates := [load for load in drafting if load.acceptance_by_position]):
+        return float(length), ()
+    rates, weights = [load.acceptance_by_position for load in with_rates], [load.drafts or 1 for load in with_rates]
+    return float(length), tuple(np.average(rates, axis=0, weights=weights).tolist())

@@ -1,0 +1,256 @@
+"""Loads from /metrics pages. Counters only grow, so two pages of one server give what happened between them.
+
+The rate per request needs no clock: it is the tokens after each request's first, over the sum of the gaps before them.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import pandas as pd
+
+from vprof import thresholds
+from vprof.loads import interference
+from vprof.phrases import counted, listed
+from vprof.result import known
+from vprof.tables.latency import Bin, Latency, latency_of_buckets
+from vprof.tables.load import EngineState, Interference, Load
+from vprof.tables.metrics import MetricsPage
+
+_KEY = ["name", "engine", "detail"]
+_SINCE_ITS_START = "the server's totals since it started, over every load that it has had"
+_GAPS, _FIRSTS = "inter_token_latency_seconds", "time_to_first_token_seconds"
+
+
+class _Counts:
+    """One model's series, each summed over the engines."""
+
+    def __init__(self, values: "pd.Series[float]") -> None:
+        self.values = values
+        self._by_detail = values.groupby(["name", "detail"]).sum()
+        self._sums = values.groupby("name").sum()
+
+    def of(self, name: str) -> float | None:
+        return float(self._sums[name]) if name in self._sums else None
+
+    def by_detail(self, name: str) -> dict[str, float]:
+        return self._by_detail[name].to_dict() if name in self._sums else {}
+
+    def by_engine(self, name: str) -> "pd.Series[float]":
+        return self.values[self.values.index.get_level_values("name") == name].groupby("engine").sum()
+
+    def ratio(self, name: str, over: str, times: float = 1) -> float | None:
+        above, below = self.of(name), self.of(over)
+        return times * above / below if above is not None and below else None
+
+    def mean(self, histogram: str, times: float = 1) -> float | None:
+        return self.ratio(f"{histogram}_sum", f"{histogram}_count", times)
+
+    def latency(self, histogram: str) -> Latency:
+        """Each bucket counts all that is up to its bound. Without the last, the page was cut short or filtered."""
+        up_to = sorted((_number(bound), count) for bound, count in self.by_detail(f"{histogram}_bucket").items())
+        if not up_to or up_to[-1][0] != math.inf or not up_to[0][0] >= 0:
+            return Latency(self.mean(histogram, 1000))
+        bins = [
+            Bin(round(1000 * low, 6), known(round(1000 * high, 6)), count - fewer)
+            for (low, fewer), (high, count) in zip([(0.0, 0.0), *up_to], up_to, strict=False)
+        ]
+        return latency_of_buckets(bins, self.mean(histogram, 1000))
+
+
+def _number(text: str) -> float:
+    try:
+        return -1 if math.isnan(value := float(text)) else value
+    except ValueError:
+        return -1
+
+
+def metrics_loads(pages: Sequence[MetricsPage]) -> list[Load]:
+    servers = _by_server(pages)
+    apart = " The pages are of different servers, or of one that restarted between them." * (len(servers) > 1)
+    loads = [load for own in servers for load in _loads_of(own)]
+    return [replace(load, note=f"{load.note}{apart * (pages[0].read_s is None)}") for load in loads]
+
+
+def _by_server(pages: Sequence[MetricsPage]) -> list[list[MetricsPage]]:
+    """Each server's in the order of time, which the counters show whatever the files are called."""
+    servers: list[list[MetricsPage]] = []
+    for page in sorted(pages, key=lambda page: (page.counters.sum(), page.read_s or 0)):
+        if same := next((own for own in servers if _continues(own[-1], page)), None):
+            same.append(page)
+        else:
+            servers.append([page])
+    return servers
+
+
+def _continues(earlier: MetricsPage, page: MetricsPage) -> bool:
+    were_fetched = earlier.read_s is not None or page.read_s is not None
+    return page.may_follow(earlier) and (earlier.label == page.label or not were_fetched)
+
+
+def _loads_of(pages: list[MetricsPage]) -> Iterator[Load]:
+    """A gateway's page may have several models, whose tokens are not to be added up."""
+    models = [name for name in pages[-1].series["model"].unique() if name] or [""]
+    for model in models:
+        # The counts of HTTP replies name no model.
+        names = [model, *[""] * (len(models) == 1)]
+        counts = [_Counts(page.series[page.series["model"].isin(names)].groupby(_KEY)["value"].sum()) for page in pages]
+        load = _of_one_model(pages, counts)
+        yield replace(load, model=model or None, name=model if len(models) > 1 else None)
+
+
+def _of_one_model(pages: list[MetricsPage], counts: list[_Counts]) -> Load:
+    first, last, totals = pages[0], pages[-1], counts[-1]
+    seconds = last.read_s - first.read_s if last.read_s and first.read_s else None
+    between = _Counts(totals.values.sub(counts[0].values, fill_value=0).clip(lower=0))
+    states = [_states(own) for own in counts]
+    load = Load(
+        listed(dict.fromkeys([first.label, last.label])),
+        "metrics",
+        waiting=_mean([sum(state.waiting for state in own) for own in states if own]),
+        kv_percent=_mean([state.kv_percent for own in states for state in own]),
+        engines=max(len(totals.by_engine("generation_tokens")), 1),
+        states=tuple(state for own in states for state in own),
+    )
+    in_flight = [sum(state.running + state.waiting for state in own) for own in states]
+    if not (between.of("generation_tokens") or between.of("request_success") or _failed(between)[0]):
+        return _with_figures(
+            replace(load, note=_why_totals(len(pages), seconds, in_flight[-1], totals)), totals, totals
+        )
+    span = (
+        f"the {seconds:.0f} s for which it was watched" if seconds else "the time between the first page and the last"
+    )
+    summed = f", summed over {load.engines} engines" if load.engines > 1 else ""
+    load = _with_figures(
+        replace(load, seconds=seconds, note=f"The server's figures are for {span}{summed}."), between, totals
+    )
+    return replace(load, concurrency=round(_mean(in_flight) or 0)) if all(in_flight) else load
+
+
+def _why_totals(pages: int, seconds: float | None, in_flight: float, totals: _Counts) -> str:
+    if not (totals.of("generation_tokens") or totals.of(f"{_FIRSTS}_count") or in_flight):
+        return "The server has made no token since it started. Send it some requests, and ask again."
+    if pages == 1:
+        return f"One page gives {_SINCE_ITS_START}. For one load, save a page before it and one after, and give both."
+    when = f"in {seconds:.0f} s" if seconds else "between the pages"
+    if in_flight:
+        return (
+            f"The server made no token {when}, with {counted(in_flight, 'request')} in flight: it was reading a long "
+            f"prompt, or is stuck. So these are {_SINCE_ITS_START}."
+        )
+    return f"The server was idle {when.replace('in ', 'for ')}, so these are {_SINCE_ITS_START}."
+
+
+def _mean(values: list[float]) -> float | None:
+    return known(pd.Series(values, dtype=float).mean())
+
+
+def _states(counts: _Counts) -> list[EngineState]:
+    running, waiting = counts.by_engine("num_requests_running"), counts.by_engine("num_requests_waiting")
+    reasons = counts.values[counts.values.index.get_level_values("detail") == "deferred"]
+    deferred, kv = reasons.groupby("engine").sum(), counts.by_engine("kv_cache_usage_perc")
+    return [
+        EngineState(
+            float(count), float(waiting.get(engine, 0) - deferred.get(engine, 0)), 100 * float(kv.get(engine, math.nan))
+        )
+        for engine, count in running.items()
+    ]
+
+
+def _with_figures(load: Load, counts: _Counts, totals: _Counts) -> Load:
+    tokens, prompt_tokens, seconds = counts.of("generation_tokens"), counts.of("prompt_tokens"), load.seconds
+    later_tokens, gaps_s = (tokens or 0) - (counts.of(f"{_FIRSTS}_count") or 0), counts.of(f"{_GAPS}_sum")
+    finished, running = counts.by_detail("request_success"), _running(load, counts)
+    failed, error = _failed(counts)
+    hit_percent, preemptions = (
+        counts.ratio("prefix_cache_hits", "prefix_cache_queries", 100),
+        counts.of("num_preemptions"),
+    )
+    computed = counts.of("request_prefill_kv_computed_tokens_sum") or _uncached(
+        counts.of("request_prompt_tokens_sum"), hit_percent
+    )
+    prefill_s = counts.of("request_prefill_time_seconds_sum")
+    load = replace(
+        load,
+        concurrency=max(round(running), 1) if running else None,
+        running=running,
+        requests=round(sum(count for reason, count in finished.items() if reason not in ("abort", "error")))
+        if finished
+        else None,
+        failed=failed,
+        error=error,
+        tokens_per_s=tokens / seconds if tokens and seconds else None,
+        tokens_per_s_per_request=later_tokens / gaps_s if later_tokens > 0 and gaps_s else None,
+        prompt_tokens_per_s=prompt_tokens / seconds if prompt_tokens is not None and seconds else None,
+        prefill_tokens_per_s=computed / prefill_s if computed and prefill_s else None,
+        # Lengths are counted as requests end, which none may have done in a few seconds.
+        input_tokens=counts.mean("request_prompt_tokens") or totals.mean("request_prompt_tokens"),
+        output_tokens=counts.mean("request_generation_tokens") or totals.mean("request_generation_tokens"),
+        ttft_ms=counts.latency(_FIRSTS),
+        itl_ms=counts.latency(_GAPS),
+        queue_ms=counts.latency("request_queue_time_seconds"),
+        e2e_ms=counts.latency("e2e_request_latency_seconds"),
+        prefix_cache_hit_percent=hit_percent,
+        preemptions=None if preemptions is None else round(preemptions),
+    )
+    return _with_speculation(replace(load, interference=_interference(load, counts)), counts)
+
+
+def _uncached(prompt_tokens: float | None, hit_percent: float | None) -> float:
+    return (prompt_tokens or 0) * (1 - (hit_percent or 0) / 100)
+
+
+def _running(load: Load, counts: _Counts) -> float | None:
+    """A step makes one gap for each request that is decoding in it, and the gaps' sum is the time that they all spent.
+
+    Both can only fall short: the sum if the server was idle for a while, and the count if several API servers each
+    count the same step, as they do under data parallelism.
+    """
+    gaps, steps = counts.by_engine(f"{_GAPS}_count"), counts.by_engine("iteration_tokens_total_count")
+    estimates = [float((gaps / steps[steps > 0]).sum())]
+    if load.seconds:
+        estimates.append((counts.of(f"{_GAPS}_sum") or 0) / load.seconds)
+    elif load.engines > 1:
+        is_of_this_load = len(load.states) > load.engines and all(state.running for state in load.states)
+        estimates = [load.engines * (_mean([state.running for state in load.states]) or 0) * is_of_this_load]
+    return max(*estimates, 1) if any(estimates) else None
+
+
+def _failed(counts: _Counts) -> tuple[int | None, str | None]:
+    """A request that its client gave up is none. One that the engine failed may have a status of 500 too."""
+    finished, replies = counts.by_detail("request_success"), counts.by_detail("http_requests")
+    if "error" not in finished and not replies:
+        return None, None
+    refused, broken = (sum(count for status, count in replies.items() if status.startswith(digit)) for digit in "45")
+    broken = max(broken, finished.get("error", 0))
+    reasons = [f"{refused:,.0f} refused with a status of 4xx"] * bool(refused) + [
+        f"{broken:,.0f} by an error in the server"
+    ] * bool(broken)
+    return round(refused + broken), listed(reasons) or None
+
+
+def _interference(load: Load, counts: _Counts) -> Interference | None:
+    firsts, gaps_s = counts.of(f"{_FIRSTS}_count") or 0, counts.of(f"{_GAPS}_sum")
+    # A request that is preempted has one long gap too.
+    if not gaps_s or (load.preemptions or 0) > thresholds.FEW_PREEMPTIONS * firsts:
+        return None
+    if not (found := interference.of_gaps(load.itl_ms)):
+        return None
+    # The time to a first token is counted when it comes, and its two parts only when the request ends.
+    unqueued_s = (counts.of(f"{_FIRSTS}_sum") or 0) - (counts.of("request_queue_time_seconds_sum") or 0)
+    prompts_s = max(counts.of("request_prefill_time_seconds_sum") or 0, unqueued_s)
+    engines_busy_s = gaps_s / max((load.running or 1) / load.engines, 1)
+    prompt_tokens = _uncached(counts.of("prompt_tokens"), load.prefix_cache_hit_percent)
+    return interference.with_the_prompts(found, 1000 * engines_busy_s, 1000 * prompts_s, prompt_tokens)
+
+
+def _with_speculation(load: Load, counts: _Counts) -> Load:
+    if not (drafts := counts.of("spec_decode_num_drafts")):
+        return load
+    by_position = counts.by_detail("spec_decode_num_accepted_tokens_per_pos")
+    return replace(
+        load,
+        acceptance_length=1 + (counts.of("spec_decode_num_accepted_tokens") or 0) / drafts,
+        acceptance_by_position=tuple(by_position[position] / drafts for position in sorted(by_position, key=_number)),
+        drafts=drafts,
+    )

@@ -1,0 +1,178 @@
+"""Benchmarks' printed results, wherever they lie in a file: in a log, in Markdown, or in a string of some JSON."""
+
+import re
+from collections.abc import Iterator
+from functools import partial
+from itertools import islice
+from typing import Any
+
+from vprof.progress import warn
+from vprof.readers.bench import serve_load, within_the_limit
+from vprof.readers.benchy import TEST, benchy_header, benchy_table_loads
+from vprof.readers.figures import Figures
+from vprof.readers.log import MOST_CHARACTERS
+from vprof.readers.source import Source
+from vprof.readers.text_table import Header
+from vprof.tables.load import Load
+
+_TITLE = "Serving Benchmark Result"
+_SIGNS = (re.compile(rb"Successful\W{1,3}requests"), re.compile(rb"_ttft(?:\W{1,4}ms|_mean)"))
+_PIECE_BYTES = 4 << 20
+_LONGEST_LINE = 16 << 20  # a JSON string may hold a benchmark's whole output
+_LONGEST_FIGURE = 400
+_MOST_STRAY_LINES = 30  # between two figures of a block, where a server writes to the same file
+
+# By the printed label, in lower case.
+_KEYS = {
+    "successful requests": "completed",
+    "failed requests": "failed",
+    "maximum request concurrency": "max_concurrency",
+    "max request concurrency": "max_concurrency",
+    "request rate configured (rps)": "request_rate",
+    "traffic request rate": "request_rate",
+    "benchmark duration (s)": "duration",
+    "total input tokens": "total_input_tokens",
+    "total generated tokens": "total_output_tokens",
+    "output token throughput (tok/s)": "output_throughput",
+    "total token throughput (tok/s)": "total_token_throughput",
+    "acceptance length": "spec_decode_acceptance_length",
+    "accept length": "spec_decode_acceptance_length",
+    "drafts": "spec_decode_num_drafts",
+    **{
+        f"{statistic} {printed} (ms)": f"{statistic}_{name}_ms"
+        for statistic in ("mean", "median", "p50", "p90", "p95", "p99", "max")
+        for printed, name in {
+            "ttft": "ttft",
+            "tpot": "tpot",
+            "itl": "itl",
+            "e2el": "e2el",
+            "e2e latency": "e2el",
+        }.items()
+    },
+}
+_SETTINGS = ("max_concurrency", "request_rate")  # which are printed above the block too
+_POSITIONS = "spec_decode_per_position_acceptance_rates"
+_FIGURE = re.compile(
+    rf"(?<!peak )\b({'|'.join(map(re.escape, _KEYS))}|position \d{{1,3}}):[ *|]*"
+    r"(\d[\d,]*(?:\.\d+)?(?![\w.])|inf\b|none\b)"
+)
+_COLOUR = re.compile(r"\x1b\[[\d;]{0,20}m")
+_ARGUMENTS = {
+    "model_id": re.compile(r"""(?:[ (]model='|--model[ =]['"]?)([\w./@:+~-]{1,400})"""),
+    "num_prompts": re.compile(r"(?:[ (]num_prompts=|--num-prompts[ =])(\d{1,9})\b"),
+}
+_ERROR = re.compile(r"\bError \d: (.{1,400})")
+
+
+def holds_printed_results(source: Source) -> bool:
+    """Quickly, as every log is asked. Reading the file may still find none."""
+    with source.open_bytes() as file:
+        searched = b""
+        for piece in islice(iter(partial(file.read, _PIECE_BYTES), b""), MOST_CHARACTERS // _PIECE_BYTES):
+            searched = searched[-_LONGEST_FIGURE:] + piece
+            if any(sign.search(searched) for sign in _SIGNS):
+                return True
+    return False
+
+
+def read_printed_results(source: Source) -> list[Load]:
+    return within_the_limit(source, _loads(source)) if holds_printed_results(source) else []
+
+
+def _loads(source: Source) -> Iterator[Load]:
+    blocks, tables = _Blocks(source), _Tables(source)
+    for number, line in _lines(source):
+        yield from blocks.add(number, line)
+        yield from tables.add(number, line)
+    yield from blocks.finish(is_whole=False)
+    yield from tables.finish()
+
+
+def _lines(source: Source) -> Iterator[tuple[int, str]]:
+    with source.open_text() as file:
+        for number, line in enumerate(iter(partial(file.readline, _LONGEST_LINE), ""), 1):
+            plain = _COLOUR.sub("", line).replace("\xa0", " ").replace("\\_", "_").rstrip("\n")
+            for part in plain.replace("\\u00b1", "+-").split("\\n"):
+                yield number, part
+
+
+class _Blocks:
+    """Gathers each block of `vllm bench serve` under the keys that its JSON would have."""
+
+    def __init__(self, source: Source) -> None:
+        self._source = source
+        self._above: dict[str, Any] = {}  # what the command and the lines above a block say
+        self._result: dict[str, Any] | None = None
+        self._first_line = self._stray_lines = 0
+
+    def add(self, number: int, line: str) -> Iterator[Load]:
+        words = " ".join(line[-_LONGEST_FIGURE:].lower().split())
+        figure = _FIGURE.search(words) if ":" in words else None
+        key = _KEYS.get(figure[1], _POSITIONS) if figure else None
+        if _TITLE.lower() in words or (key == "completed" and (self._result is None or key in self._result)):
+            yield from self.finish(is_whole=False)
+            self._result, self._first_line, self._stray_lines = self._above, number, 0
+            self._above = {"model_id": self._above.get("model_id")}
+        if self._result is None:
+            self._note_above(line, key, figure[2] if figure else "")
+        elif figure and key:
+            self._stray_lines, value = 0, figure[2].replace(",", "").replace("none", "")
+            if key == _POSITIONS:
+                self._result.setdefault(key, []).append(float(value or 0) / 100)
+            else:
+                self._result[key] = value
+        elif "=" * 20 in line and "completed" in self._result:
+            yield from self.finish(is_whole=True)
+        elif (stray_lines := self._stray_lines + 1) > _MOST_STRAY_LINES or _ARGUMENTS["num_prompts"].search(line):
+            yield from self.finish(is_whole=False)
+            self._note_above(line, None, "")
+        else:
+            self._stray_lines = stray_lines
+
+    def _note_above(self, line: str, key: str | None, value: str) -> None:
+        if key in _SETTINGS:
+            self._above[key] = value.replace(",", "").replace("none", "")
+        if "model" in line or "prompts" in line:
+            found = {name: pattern.search(line) for name, pattern in _ARGUMENTS.items()}
+            self._above |= {name: match[1] for name, match in found.items() if match}
+        if "Error " in line and (error := _ERROR.search(line)) and "Traceback" not in error[1]:
+            self._above.setdefault("errors", []).append(error[1])
+
+    def finish(self, is_whole: bool) -> Iterator[Load]:
+        result, self._result = self._result, None
+        if not result or "completed" not in result:
+            return
+        if "output_throughput" not in result:
+            problem = "is cut short, or is of a model that makes no tokens"
+        elif not float(result["completed"] or 0) and not ("failed" in result or "num_prompts" in result):
+            problem = "has no successful request"
+        else:
+            if not is_whole and "p99_itl_ms" not in result:
+                warn(f"{self._source.label}: the benchmark's result from line {self._first_line:,} is cut short.")
+            yield serve_load(Figures(self._source, result))
+            return
+        warn(f"{self._source.label}: the benchmark's result from line {self._first_line:,} {problem}. It is not used.")
+
+
+class _Tables:
+    """Gathers the rows of each of llama-benchy's tables."""
+
+    def __init__(self, source: Source) -> None:
+        self._source = source
+        self._header: Header | None = None
+        self._rows: list[tuple[int, str]] = []
+
+    def add(self, number: int, line: str) -> Iterator[Load]:
+        if "e2e_ttft" in line and (header := benchy_header(line)):
+            yield from self.finish()
+            self._header = header
+        elif self._header and self._header.separator in line and TEST.search(line):
+            self._rows.append((number, line))
+        elif self._rows and line.strip():
+            yield from self.finish()
+
+    def finish(self) -> Iterator[Load]:
+        header, rows = self._header, self._rows
+        self._header, self._rows = None, []
+        if header:
+            yield from benchy_table_loads(self._source, header, rows)

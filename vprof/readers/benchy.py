@@ -1,0 +1,162 @@
+"""llama-benchy's results: its table, as Markdown or CSV, and its JSON.
+
+It sends a test's requests all at once. The table has a row such as `pp2048 @ d4096 (c2)` for their prompts, and below
+it one such as `tg32 @ d4096 (c2)` for their answers. The two are one load.
+"""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from vprof.readers.figures import Figures
+from vprof.readers.source import Source
+from vprof.readers.text_table import Header, find_header, numbers, rows_below
+from vprof.redact import redact
+from vprof.tables.latency import Latency, latency_of_times
+from vprof.tables.load import Load
+
+TEST = re.compile(
+    r"(?:ctx_(?P<of_context>pp|tg)|(?P<part>pp|tg) ?(?P<tokens>\d{1,9}))(?: ?@ ?d(?P<depth>\d{1,9}))?"
+    r"(?: ?\(c(?P<concurrency>\d{1,6})\))?"
+)
+# The table's heading, then the CSV's.
+_COLUMNS = {
+    "in_all": ("t/s (total)", "t/s", "t s mean"),
+    "each": ("t/s (req)", "t s req mean"),
+    "peak": ("peak t/s", "peak ts mean"),
+    "peak_each": ("peak t/s (req)", "peak ts req mean"),
+    "ttft": ("e2e ttft (ms)", "e2e ttft mean"),
+    "ttft_std": ("e2e ttft std",),
+}
+_TEST_COLUMN = ("test", "test name")
+# A mean, then perhaps its spread. A wrong encoding makes other signs of the one between them.
+_MEAN_AND_SPREAD = re.compile(r"(\d[\d.,]*)(?:[^\d.,]{1,12}(\d[\d.,]*))?")
+
+
+@dataclass(frozen=True)
+class _Test:
+    concurrency: int
+    depth: int
+    loads_the_context: bool  # the first half of a test of prefix caching, which sends the context alone
+    prompt: int | None = None
+    answer: int | None = None
+
+    def load(self, label: str, model: str | None) -> Load:
+        part = "ctx" if self.loads_the_context else " ".join(self._parts())
+        name = part + f" @ d{self.depth}" * bool(self.depth)
+        prompt = self.depth + (0 if self.loads_the_context else self.prompt or 0)
+        return Load(
+            label,
+            "llama-benchy",
+            model,
+            name,
+            self.concurrency,
+            input_tokens=prompt or None,
+            output_tokens=self.answer,
+        )
+
+    def _parts(self) -> list[str]:
+        return [f"{part}{tokens}" for part, tokens in (("pp", self.prompt), ("tg", self.answer)) if tokens]
+
+
+def benchy_json_loads(report: Figures) -> list[Load]:
+    runs = report.values.get("benchmarks")
+    tests = [run for run in runs if isinstance(run, dict) and "prompt_size" in run] if isinstance(runs, list) else []
+    return [_json_load(Figures(report.source, test), report.text("model")) for test in tests]
+
+
+def _json_load(run: Figures, model: str | None) -> Load:
+    def metric(key: str) -> Figures:
+        own = run.values.get(key)
+        return Figures(run.source, {f"{key}.{name}": own[name] for name in own} if isinstance(own, dict) else {})
+
+    def mean(key: str) -> float | None:
+        return metric(key).get(f"{key}.mean")
+
+    concurrency, depth, prompt, answer = (
+        int(run.get(key) or 0) for key in ("concurrency", "context_size", "prompt_size", "response_size")
+    )
+    test = _Test(concurrency or 1, depth, bool(run.values.get("is_context_prefill_phase")), prompt, answer or None)
+    firsts_ms = metric("e2e_ttft").array("e2e_ttft.values")
+    load = replace(test.load(run.source.label, model), requests=len(firsts_ms) or None)
+    load = _with_prompts(load, mean("pp_throughput"), replace(latency_of_times(firsts_ms), mean=mean("e2e_ttft")))
+    return _with_answers(
+        load, *map(mean, ("tg_throughput", "tg_req_throughput", "peak_throughput", "peak_req_throughput"))
+    )
+
+
+def _with_prompts(load: Load, tokens_per_s: float | None, ttft: Latency) -> Load:
+    return replace(load, prompt_tokens_per_s=tokens_per_s, prefill_tokens_per_s=tokens_per_s, ttft_ms=ttft)
+
+
+def _with_answers(
+    load: Load, in_all: float | None, each: float | None, peak: float | None, peak_each: float | None
+) -> Load:
+    if load.concurrency == 1:
+        each, peak_each = each or in_all, peak_each or peak
+    return replace(
+        load,
+        running=in_all and each and min(in_all / each, load.concurrency or 1),
+        tokens_per_s=in_all,
+        tokens_per_s_per_request=each,
+        peak_tokens_per_s=peak,
+        peak_tokens_per_s_per_request=peak_each,
+    )
+
+
+def benchy_header(line: str) -> Header | None:
+    """llama.cpp's own benchmark prints a like table, but has no time to the first token."""
+
+    def accepts(header: Header) -> bool:
+        return all(header.column(names) is not None for names in (_TEST_COLUMN, _COLUMNS["in_all"], _COLUMNS["ttft"]))
+
+    return find_header([line], "ttft", accepts)
+
+
+def benchy_table_loads(source: Source, header: Header, lines: Sequence[tuple[int, str]]) -> Iterator[Load]:
+    """`lines` are the numbered rows below the header."""
+    pending: tuple[_Test, Load] | None = None  # a row of prompts, which waits for that of their answers
+    for number, line in lines:
+        cells = next(rows_below(header, ["", line])).cells
+        test, is_of_prompts = _test_in(_cell(header, cells, _TEST_COLUMN))
+        if test is None or len(cells) < len(header.names) - (header.separator != "|") * len(_COLUMNS):
+            raise source.error(f"line {number}: this row of llama-benchy's table is cut short. Copy it again.")
+        model = redact(_cell(header, cells, ("model",))[:400]) or None
+        figures = {key: _figures(source, number, _cell(header, cells, names)) for key, names in _COLUMNS.items()}
+        means = {key: mean for key, (mean, _) in figures.items()}
+        if pending and (is_of_prompts or replace(pending[0], prompt=None) != replace(test, answer=None)):
+            yield pending[1]
+            pending = None
+        if is_of_prompts:
+            ttft = Latency(means["ttft"], std=figures["ttft"][1] or means["ttft_std"])
+            pending = test, _with_prompts(test.load(source.label, model), means["in_all"], ttft)
+            continue
+        load = replace(test, prompt=pending[0].prompt if pending else None).load(source.label, model)
+        if pending:
+            load = _with_prompts(load, pending[1].prompt_tokens_per_s, pending[1].ttft_ms)
+        yield _with_answers(load, means["in_all"], means["each"], means["peak"], means["peak_each"])
+        pending = None
+    if pending:
+        yield pending[1]
+
+
+def _cell(header: Header, cells: list[str], names: Sequence[str]) -> str:
+    column = header.column(names)
+    return cells[column].strip("*` ") if column is not None and column < len(cells) else ""
+
+
+def _test_in(name: str) -> tuple[_Test | None, bool]:
+    """The test, and whether the row is that of its prompts."""
+    if not (match := TEST.fullmatch(" ".join(name.split()))):
+        return None, False
+    is_of_prompts, tokens = "pp" in (match["part"], match["of_context"]), int(match["tokens"] or 0) or None
+    test = _Test(int(match["concurrency"] or 1), int(match["depth"] or 0), bool(match["of_context"]))
+    return replace(test, prompt=tokens) if is_of_prompts else replace(test, answer=tokens), is_of_prompts
+
+
+def _figures(source: Source, line: int, cell: str) -> tuple[float | None, float | None]:
+    if cell in ("", "-", "nan"):
+        return None, None
+    texts = filter(None, match.groups()) if (match := _MEAN_AND_SPREAD.fullmatch(cell)) else [cell]
+    mean, *spread = numbers(source, [(line, text) for text in texts], "a figure of llama-benchy's table")
+    return mean or None, next(iter(spread), None)

@@ -1,0 +1,67 @@
+"""Loads and latencies, as the views and findings say them."""
+
+from collections.abc import Sequence
+from pathlib import PurePath
+
+from vprof.phrases import figure, milliseconds
+from vprof.tables.latency import Latency
+from vprof.tables.load import Load
+from vprof.topics.rate import source_of
+
+ASK_THE_SERVER = "  vprof requests http://HOST:8000"
+LATENCY_WORDS = {
+    "ttft_ms": "first token",
+    "queue_ms": "in the queue",
+    "itl_ms": "gap between tokens",
+    "tpot_ms": "time per token",
+    "e2e_ms": "whole request",
+}
+
+
+def statistic_words(latency: Latency, statistic: str) -> str | None:
+    """In milliseconds, without the unit. From a histogram it is the bucket, as in "20 to 40"."""
+    if latency.buckets and statistic in latency.buckets:
+        low, high = latency.buckets[statistic]
+        if high is None:
+            return f"over {low:,.10g}"
+        return f"{low:,.10g} to {high:,.10g}" if low else f"up to {high:,.10g}"
+    value = getattr(latency, statistic)
+    return None if value is None else figure(value)
+
+
+def time_words(latency: Latency, statistic: str) -> str | None:
+    if latency.buckets and statistic in latency.buckets:
+        return f"{statistic_words(latency, statistic)} ms"
+    value = getattr(latency, statistic)
+    return None if value is None else milliseconds(value)
+
+
+def load_words(load: Load) -> str | None:
+    """What was asked of the server."""
+    parts = [load.name]
+    if load.is_a_benchmark and load.concurrency:
+        parts.append(f"{load.concurrency:,} at once")
+    if load.request_rate:
+        parts.append(f"{load.request_rate:g} requests/s")
+    return ", ".join(filter(None, parts)) or None
+
+
+def load_names(loads: Sequence[Load]) -> list[str]:
+    """Short, and each unlike the others."""
+    names = [load_words(load) or source_of(load) for load in loads]
+    if len(set(names)) < len(names) and len({load.label for load in loads}) > 1:
+        names = [", ".join(filter(None, [PurePath(load.label).name, load_words(load)])) for load in loads]
+    if len(set(names)) < len(names):
+        names = [f"{number}: {name}" for number, name in enumerate(names, 1)]
+    return names
+
+
+def place_words(load: Load, others: Sequence[Load]) -> str:
+    """As in "in the benchmark (8 at once)". The file is named if the others of its kind are in other files."""
+    several = len({other.label for other in others if source_of(other) == source_of(load)}) > 1
+    asked = load_words(load) if load.is_a_benchmark or load.kind == "metrics" else None
+    return f"in {load.label if several else source_of(load)}" + (f" ({asked})" if asked else "")
+
+
+def next_power_of_two(number: float) -> int:
+    return 1 << max(round(number) - 1, 0).bit_length()
