@@ -225,6 +225,10 @@ USUAL_WINDOW_QUANTILE = 0.25  # a low one, as idle time only lengthens windows
 FULL_CACHE_PERCENT = 95
 FULL_CACHE_WINDOWS = 2
 FULL_CACHE_SHARE = 0.02  # of the busy windows
+KV_ROUNDING_PERCENT = 0.15  # a log gives the cache's use to a tenth of a percent
+SLOW_WINDOW = 0.5  # of the total that the same or a lighter load reaches in its quickest windows
+QUICK_WINDOW_QUANTILE = 0.9
+KV_RISE_BY_A_PROMPT = 4  # times what the window's output tokens would take
 LIKE_RUNNING = 0.1  # a window's requests differ by no more than this share from those of the one before
 NEVER_IDLE_REQUESTS = 4  # with so many at both ends of a window, the server was busy throughout
 SECONDS_FOR_STAMPS = 10  # of decoding, for stamps in whole seconds to time it
@@ -234,6 +238,7 @@ LONGEST_UNTIMED_S = 3  # between two iteration lines, beyond the time that the s
 QUEUED_SHARE = 0.1  # of the requests in the server, or of their time in it
 QUEUED_WINDOWS = 3
 QUEUED_WINDOWS_SHARE = 0.5  # of the busy windows
+CAPPED_WINDOWS = 2  # with a queue, and exactly --max-num-seqs running
 LASTING_QUEUE_WINDOWS = 18  # one after another, which is three minutes; a burst of prompts is read sooner
 LONG_QUEUE_MS = 200
 QUEUE_SEEN_BY_A_CLIENT = 3  # requests that wait for a first token at once
@@ -259,7 +264,6 @@ SMALLEST_CHUNK = 512  # prompt tokens in a step; with fewer, reading the weights
 # A total that falls under load
 COLLAPSE = 0.7  # of the total under a lighter load
 COLLAPSE_WINDOWS = 3  # at each of the two loads
-KV_ROUNDING_PERCENT = 0.15  # a log gives the cache's use to a tenth of a percent
 STARVED = 0.25  # of the total under a lighter load, while a long prompt is read
 LIKE_KV_USE = 2  # times the other load's, for each request
 
@@ -269,7 +273,7 @@ NEVER_ACCEPTED = 0.005  # of the proposals, at one position
 SELDOM_ACCEPTED = 0.05
 WORTH_DRAFTING = 0.1  # where no plan can weigh a position's cost
 WELL_ACCEPTED = 0.2  # a last position accepted this often is not called poor on a prediction alone
-FEWEST_DRAFTS = 100
+FEWEST_DRAFTS = 30  # a position that none of so many reached is accepted less often than WORTH_DRAFTING
 
 # Which lines are one start, and how it ended
 PREAMBLE_GAP_S = 120  # lines further apart than this, before a start's banner, are not part of it

@@ -113,7 +113,7 @@ def _of_one_model(pages: list[MetricsPage], counts: list[_Counts]) -> Load:
         states=tuple(state for own in states for state in own),
     )
     in_flight = [sum(state.running + state.waiting for state in own) for own in states]
-    if not (between.of("generation_tokens") or between.of("request_success") or _failed(between)[0]):
+    if not (_generated(between) or _succeeded(between) or _failed(between)[0]):
         return _with_figures(
             replace(load, note=_why_totals(len(pages), seconds, in_flight[-1], totals)), totals, totals
         )
@@ -128,7 +128,7 @@ def _of_one_model(pages: list[MetricsPage], counts: list[_Counts]) -> Load:
 
 
 def _why_totals(pages: int, seconds: float | None, in_flight: float, totals: _Counts) -> str:
-    if not (totals.of("generation_tokens") or totals.of(f"{_FIRSTS}_count") or in_flight):
+    if not (_generated(totals) or totals.of(f"{_FIRSTS}_count") or in_flight):
         return "The server has made no token since it started. Send it some requests, and ask again."
     if pages == 1:
         return f"One page gives {_SINCE_ITS_START}. For one load, save a page before it and one after, and give both."
@@ -158,31 +158,14 @@ def _states(counts: _Counts) -> list[EngineState]:
 
 
 def _with_figures(load: Load, counts: _Counts, totals: _Counts) -> Load:
-    tokens, prompt_tokens, seconds = counts.of("generation_tokens"), counts.of("prompt_tokens"), load.seconds
-    later_tokens, gaps_s = (tokens or 0) - (counts.of(f"{_FIRSTS}_count") or 0), counts.of(f"{_GAPS}_sum")
-    finished, running = counts.by_detail("request_success"), _running(load, counts)
-    failed, error = _failed(counts)
-    hit_percent, preemptions = (
-        counts.ratio("prefix_cache_hits", "prefix_cache_queries", 100),
-        counts.of("num_preemptions"),
-    )
-    computed = counts.of("request_prefill_kv_computed_tokens_sum") or _uncached(
-        counts.of("request_prompt_tokens_sum"), hit_percent
-    )
-    prefill_s = counts.of("request_prefill_time_seconds_sum")
+    running, (failed, error), preemptions = _running(load, counts), _failed(counts), counts.of("num_preemptions")
     load = replace(
-        load,
-        concurrency=max(round(running), 1) if running else None,
+        _with_rates(load, counts),
+        concurrency=round(running) if running else None,
         running=running,
-        requests=round(sum(count for reason, count in finished.items() if reason not in ("abort", "error")))
-        if finished
-        else None,
+        requests=_succeeded(counts),
         failed=failed,
         error=error,
-        tokens_per_s=tokens / seconds if tokens and seconds else None,
-        tokens_per_s_per_request=later_tokens / gaps_s if later_tokens > 0 and gaps_s else None,
-        prompt_tokens_per_s=prompt_tokens / seconds if prompt_tokens is not None and seconds else None,
-        prefill_tokens_per_s=computed / prefill_s if computed and prefill_s else None,
         # Lengths are counted as requests end, which none may have done in a few seconds.
         input_tokens=counts.mean("request_prompt_tokens") or totals.mean("request_prompt_tokens"),
         output_tokens=counts.mean("request_generation_tokens") or totals.mean("request_generation_tokens"),
@@ -190,10 +173,39 @@ def _with_figures(load: Load, counts: _Counts, totals: _Counts) -> Load:
         itl_ms=counts.latency(_GAPS),
         queue_ms=counts.latency("request_queue_time_seconds"),
         e2e_ms=counts.latency("e2e_request_latency_seconds"),
-        prefix_cache_hit_percent=hit_percent,
         preemptions=None if preemptions is None else round(preemptions),
     )
     return _with_speculation(replace(load, interference=_interference(load, counts)), counts)
+
+
+def _with_rates(load: Load, counts: _Counts) -> Load:
+    tokens, prompt_tokens, seconds = _generated(counts), counts.of("prompt_tokens"), load.seconds
+    later_tokens, gaps_s = tokens - (counts.of(f"{_FIRSTS}_count") or 0), counts.of(f"{_GAPS}_sum")
+    hit_percent = counts.ratio("prefix_cache_hits", "prefix_cache_queries", 100)
+    computed = counts.of("request_prefill_kv_computed_tokens_sum")
+    computed = computed or _uncached(counts.of("request_prompt_tokens_sum"), hit_percent)
+    prefill_s = counts.of("request_prefill_time_seconds_sum")
+    return replace(
+        load,
+        tokens_per_s=tokens / seconds if tokens and seconds else None,
+        tokens_per_s_per_request=later_tokens / gaps_s if later_tokens > 0 and gaps_s else None,
+        prompt_tokens_per_s=_uncached(prompt_tokens, hit_percent) / seconds if prompt_tokens and seconds else None,
+        prefill_tokens_per_s=computed / prefill_s if computed and prefill_s else None,
+        prefix_cache_hit_percent=hit_percent,
+    )
+
+
+def _generated(counts: _Counts) -> float:
+    """People filter pages, and may keep only the count of the requests that ended."""
+    tokens = counts.of("generation_tokens")
+    return (counts.of("request_generation_tokens_sum") or 0) if tokens is None else tokens
+
+
+def _succeeded(counts: _Counts) -> int | None:
+    if by_reason := counts.by_detail("request_success"):
+        return round(sum(count for reason, count in by_reason.items() if reason not in ("abort", "error")))
+    ended = counts.of("e2e_request_latency_seconds_count")
+    return None if ended is None else round(ended)
 
 
 def _uncached(prompt_tokens: float | None, hit_percent: float | None) -> float:

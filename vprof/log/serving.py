@@ -83,8 +83,26 @@ def _windows(stats: pd.DataFrame) -> pd.DataFrame:
         & (windows["prompt_tokens_per_s"] <= thresholds.MOST_PROMPT_SHARE * windows["tokens_per_s"])
         & ~(length_s > thresholds.LONGEST_WINDOW * usual_s + 1)  # stamps are cut to whole seconds
     )
+    windows["reads_a_prompt"] = _reads_a_prompt(windows)
+    windows["steady"] &= ~windows["reads_a_prompt"]
     windows["time_s"] -= windows["time_s"].min()
     return windows
+
+
+def _reads_a_prompt(windows: pd.DataFrame) -> pd.Series:
+    """Of the windows that look steady, those that went on a long prompt.
+
+    vLLM counts a prompt's tokens only once it has read them all. Until then the prompt shows as a running request, few
+    output tokens, and a KV cache that changes by more than those tokens explain.
+    """
+    steady = windows[windows["steady"]]
+    kv_change = windows.groupby("engine")["kv_percent"].diff()[steady.index]
+    quick = steady.groupby("requests")["tokens_per_s"].quantile(thresholds.QUICK_WINDOW_QUANTILE).cummax()
+    is_slow = steady["tokens_per_s"] < thresholds.SLOW_WINDOW * steady["requests"].map(quick)
+    decoding = ~is_slow & (kv_change >= 0)
+    kv_a_token = (kv_change / steady["tokens_per_s"])[decoding].median() if decoding.any() else 0
+    explained = thresholds.KV_RISE_BY_A_PROMPT * kv_a_token * steady["tokens_per_s"] + thresholds.KV_ROUNDING_PERCENT
+    return (is_slow & (kv_change.abs() > explained)).reindex(windows.index, fill_value=False).astype(bool)
 
 
 def _jit_stalls(start_log: StartLog) -> tuple[JitStall, ...]:

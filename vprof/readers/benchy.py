@@ -5,9 +5,10 @@ it one such as `tg32 @ d4096 (c2)` for their answers. The two are one load.
 """
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from vprof.progress import warn
 from vprof.readers.figures import Figures
 from vprof.readers.source import Source
 from vprof.readers.text_table import Header, find_header, numbers, rows_below
@@ -113,31 +114,51 @@ def benchy_header(line: str) -> Header | None:
     return find_header([line], "ttft", accepts)
 
 
-def benchy_table_loads(source: Source, header: Header, lines: Sequence[tuple[int, str]]) -> Iterator[Load]:
+def benchy_table_loads(source: Source, header: Header, lines: Sequence[tuple[int, str]]) -> list[Load]:
     """`lines` are the numbered rows below the header."""
-    pending: tuple[_Test, Load] | None = None  # a row of prompts, which waits for that of their answers
-    for number, line in lines:
-        cells = next(rows_below(header, ["", line])).cells
-        test, is_of_prompts = _test_in(_cell(header, cells, _TEST_COLUMN))
-        if test is None or len(cells) < len(header.names) - (header.separator != "|") * len(_COLUMNS):
-            raise source.error(f"line {number}: this row of llama-benchy's table is cut short. Copy it again.")
-        model = redact(_cell(header, cells, ("model",))[:400]) or None
-        figures = {key: _figures(source, number, _cell(header, cells, names)) for key, names in _COLUMNS.items()}
-        means = {key: mean for key, (mean, _) in figures.items()}
-        if pending and (is_of_prompts or replace(pending[0], prompt=None) != replace(test, answer=None)):
-            yield pending[1]
-            pending = None
-        if is_of_prompts:
-            ttft = Latency(means["ttft"], std=figures["ttft"][1] or means["ttft_std"])
-            pending = test, _with_prompts(test.load(source.label, model), means["in_all"], ttft)
+    loads: list[Load] = []
+    prompts: _Row | None = None  # the row above, if it is of prompts
+    for row in filter(None, (_row(source, header, number, line) for number, line in lines)):
+        if row.is_of_prompts:
+            ttft = Latency(row.means["ttft"], std=row.ttft_std)
+            loads.append(_with_prompts(row.test.load(source.label, row.model), row.means["in_all"], ttft))
+            prompts = row
             continue
-        load = replace(test, prompt=pending[0].prompt if pending else None).load(source.label, model)
-        if pending:
-            load = _with_prompts(load, pending[1].prompt_tokens_per_s, pending[1].ttft_ms)
-        yield _with_answers(load, means["in_all"], means["each"], means["peak"], means["peak_each"])
-        pending = None
-    if pending:
-        yield pending[1]
+        load = row.test.load(source.label, row.model)
+        if prompts and replace(prompts.test, prompt=None) == replace(row.test, answer=None):
+            above, load = loads.pop(), replace(row.test, prompt=prompts.test.prompt).load(source.label, row.model)
+            load = _with_prompts(load, above.prompt_tokens_per_s, above.ttft_ms)
+        loads.append(_with_answers(load, *(row.means[key] for key in ("in_all", "each", "peak", "peak_each"))))
+        prompts = None
+    # A row of `ctx_tg` does not name its answers' length, which is that of the test below it.
+    return [
+        replace(load, output_tokens=below.output_tokens) if load.tokens_per_s and not load.output_tokens else load
+        for load, below in zip(loads, [*loads[1:], *loads[-1:]], strict=True)
+    ]
+
+
+@dataclass(frozen=True)
+class _Row:
+    test: _Test
+    is_of_prompts: bool
+    model: str | None
+    means: dict[str, float | None]  # by the keys of _COLUMNS
+    ttft_std: float | None
+
+
+def _row(source: Source, header: Header, number: int, line: str) -> _Row | None:
+    cells = next(rows_below(header, ["", line])).cells
+    # People drop a row's last cells if they are empty, but keep the bar that closes it.
+    if header.separator == "|" and not header.names[-1] and not line.rstrip(' ",').endswith("|"):
+        raise source.error(f"line {number}: this row of llama-benchy's table is cut short. Copy it again.")
+    test, is_of_prompts = _test_in(_cell(header, cells, _TEST_COLUMN))
+    if test is None:
+        warn(f"{source.label}: line {number} does not name a test as llama-benchy does, and is passed over.")
+        return None
+    figures = {key: _figures(source, number, _cell(header, cells, names)) for key, names in _COLUMNS.items()}
+    means = {key: mean for key, (mean, _) in figures.items()}
+    model = redact(_cell(header, cells, ("model",))[:400]) or None
+    return _Row(test, is_of_prompts, model, means, figures["ttft"][1] or means["ttft_std"])
 
 
 def _cell(header: Header, cells: list[str], names: Sequence[str]) -> str:

@@ -39,8 +39,8 @@ def throughput_collapse(run: LoadedRun) -> Finding | None:
 def _in_the_log(run: LoadedRun) -> Iterator[_Fall]:
     if not (serving := run.log.serving) or not serving.steady_windows or run.log.main_failed:
         return
-    windows = against_lighter_loads(serving.windows)
-    for requests, own in windows[windows["like_contexts"] & ~windows["reads_a_prompt"]].groupby("requests"):
+    windows = against_lighter_loads(serving.windows).query("steady")
+    for requests, own in windows[windows["like_contexts"]].groupby("requests"):
         total, lighter = round(float(own["tokens_per_s"].median()), 2), own.iloc[0]
         is_usual = len(own) >= max(thresholds.COLLAPSE_WINDOWS, (windows["requests"] == requests).sum() / 2)
         if is_usual and 0 < total < thresholds.COLLAPSE * lighter["lighter_tokens_per_s"]:

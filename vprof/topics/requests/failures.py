@@ -7,8 +7,8 @@ from vprof.finding import Finding
 from vprof.phrases import capitalised, counted
 from vprof.run.loaded import LoadedRun
 from vprof.tables.load import Load
+from vprof.topics.requests.failures_in_the_log import failing_in_the_log
 from vprof.topics.requests.words import place_words
-from vprof.topics.startup.serving_badly import failing_in_the_log
 
 _ADD_THE_LOG = "The server's log has the reason: give it to vprof too."
 _USUAL_CAUSES = (

@@ -1,7 +1,7 @@
 """Streams that pause while the server reads other requests' prompts."""
 
 import math
-from dataclasses import asdict, replace
+from dataclasses import asdict
 
 from vprof import thresholds
 from vprof.finding import Finding
@@ -56,10 +56,12 @@ def _starved_in_the_log(run: LoadedRun) -> tuple[Load, Interference] | None:
         return None
     windows = against_lighter_loads(serving.windows)
     kept = windows["tokens_per_s"] / windows["lighter_tokens_per_s"]
-    starved = windows[windows["reads_a_prompt"] & (kept < thresholds.STARVED)]
+    has_prompts = windows["reads_a_prompt"] | (windows["prompt_tokens_per_s"] > windows["tokens_per_s"])
+    starved = windows[has_prompts & (kept > 0) & (kept < thresholds.STARVED)]
     if len(starved) < thresholds.COLLAPSE_WINDOWS:
         return None
-    streams, step_ms = starved["requests"] - 1, 1000 * (serving.acceptance_length or 1)
+    # One of the requests that run is the prompt's own.
+    streams, step_ms = starved["throughout"] - 1, 1000 * (serving.acceptance_length or 1)
     decoding = serving.windows.loc[serving.windows["tokens_per_s"] > 0, "requests"].clip(lower=1).sum() - len(starved)
     found = Interference(
         lost_share=float((streams * (1 - kept[starved.index])).sum() / decoding),
@@ -69,7 +71,7 @@ def _starved_in_the_log(run: LoadedRun) -> tuple[Load, Interference] | None:
         # While a prompt lasts for many steps, it fills each of them.
         prompt_tokens_a_step=run.deployment.max_num_batched_tokens,
     )
-    load = replace(run.logged[0], name=None)
+    load = Load(run.logged[0].label, "log", running=float(streams.median()))
     return (load, found) if _matters(run, load, found) else None
 
 
@@ -78,6 +80,8 @@ def _words(run: LoadedRun, load: Load, found: Interference) -> str:
     is_seen = found.basis == "steps" or load.kind == "log"
     cause = "to other requests' prompts" if is_seen else "in pauses, most likely for other requests' prompts"
     text = f"{capitalised(place_words(load, loads_of(run)))}, streams lose {share} of their decoding time {cause}."
+    if load.kind == "llama-benchy":
+        return f"{text} It sends all its prompts at once, which also lowers its total as requests are added."
     usual = f"A gap between tokens is usually {milliseconds(found.usual_gap_ms)}"
     if longest := time_words(load.itl_ms, "max"):
         return f"{text} {usual}, and the longest was {longest}."

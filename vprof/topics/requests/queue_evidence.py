@@ -82,9 +82,10 @@ def _in_the_metrics(load: Load) -> Queue | None:
     if not (is_lasting or (queued.any() and _has_long_queue_times(load))):
         return None
     gaps = load.itl_ms.count
-    prompt_tokens = load.ttft_ms.count * (load.input_tokens or 0) * (1 - (load.prefix_cache_hit_percent or 0) / 100)
+    uncached_share = 1 - (load.prefix_cache_hit_percent or 0) / 100
+    prompt_tokens = load.ttft_ms.count * (load.input_tokens or 0) * uncached_share
     if load.prompt_tokens_per_s and load.seconds:
-        prompt_tokens = load.prompt_tokens_per_s * load.seconds * (1 - (load.prefix_cache_hit_percent or 0) / 100)
+        prompt_tokens = load.prompt_tokens_per_s * load.seconds
     steps = gaps / (load.running / load.engines) if gaps and load.running else None
     when = "when the page was read" if reads == 1 else "when the pages were read"
     return Queue(when, states[queued], states["running"].max(), steps and prompt_tokens / steps, load.preemptions or 0)
@@ -102,16 +103,9 @@ def _in_the_log(run: LoadedRun) -> Queue | None:
     windows = serving.windows.rename(columns={"requests": "running"})
     windows = windows.assign(waiting=windows["waiting"] - windows["deferred"].fillna(0))
     queued = _are_queued(windows)
-    stretches = (~queued).groupby(windows["engine"]).cumsum()
-    longest = queued.groupby([windows["engine"], stretches]).sum().max()
-    is_usual = queued.sum() >= max(
-        thresholds.QUEUED_WINDOWS, thresholds.QUEUED_WINDOWS_SHARE * (windows["running"] > 0).sum()
-    )
-    is_confirmed = waited_load(run) is not None and queued.sum() >= thresholds.QUEUED_WINDOWS
     moments = windows[queued]
-    tokens_per_s = float(moments["tokens_per_s"].sum())
     # A server that makes no token is stuck, which is another finding.
-    if not (is_usual or is_confirmed or longest >= thresholds.LASTING_QUEUE_WINDOWS) or not tokens_per_s:
+    if not _is_more_than_a_burst(run, windows, queued) or not moments["tokens_per_s"].sum():
         return None
     steps_per_s = (moments["tokens_per_s"] / moments["running"]).sum() / (serving.acceptance_length or 1)
     return Queue(
@@ -120,6 +114,22 @@ def _in_the_log(run: LoadedRun) -> Queue | None:
         float(windows["running"].max()),
         float(moments["prompt_tokens_per_s"].sum() / steps_per_s),
         float(moments["preemptions"].sum()),
+    )
+
+
+def _is_more_than_a_burst(run: LoadedRun, windows: pd.DataFrame, queued: pd.Series) -> bool:
+    """Requests that come together wait while their prompts are read in turn, and no setting would spare them that."""
+    busy, count = (windows["running"] > 0).sum(), queued.sum()
+    stretches = (~queued).groupby(windows["engine"]).cumsum()
+    is_lasting = queued.groupby([windows["engine"], stretches]).sum().max() >= thresholds.LASTING_QUEUE_WINDOWS
+    is_usual = count >= max(thresholds.QUEUED_WINDOWS, thresholds.QUEUED_WINDOWS_SHARE * busy)
+    is_timed = count >= thresholds.QUEUED_WINDOWS and waited_load(run) is not None
+    at_the_cap = (queued & (windows["running"] == run.deployment.max_num_seqs)).sum()
+    return (
+        is_lasting
+        or is_usual
+        or is_timed
+        or at_the_cap >= max(thresholds.CAPPED_WINDOWS, thresholds.QUEUED_SHARE * busy)
     )
 
 

@@ -1,12 +1,13 @@
 """Where did a start's time go, and why did it fail?"""
 
+from vprof.finding import Finding
 from vprof.render.section import Section
 from vprof.run.loaded import LoadedRun
 from vprof.topics.startup.analysis import holds_a_start, startup_of
 from vprof.topics.startup.charts import startup_chart
 from vprof.topics.startup.failures import failures
 from vprof.topics.startup.findings import slow_phases
-from vprof.topics.startup.serving_badly import failing_in_the_log, server_stalled, time_limit
+from vprof.topics.startup.serving_badly import server_stalled, time_limit
 from vprof.topics.startup.under_nsys import forked_workers, nsys_troubles
 from vprof.topics.startup.unfinished import unfinished
 from vprof.topics.startup.view import start_details, start_opening, startup_view
@@ -17,6 +18,12 @@ def _lacks(run: LoadedRun) -> str | None:
     if holds_a_start(run):
         return None
     return "holds no start of vLLM. Give the server's log, or record one: vprof record --startup -- vllm serve MODEL"
+
+
+def _failing_requests(run: LoadedRun) -> Finding | None:
+    from vprof.topics.requests.failures_in_the_log import failing_in_the_log  # only here, as that imports this topic
+
+    return failing_in_the_log(run)
 
 
 def _sections(run: LoadedRun) -> list[Section]:
@@ -39,7 +46,7 @@ TOPIC = Topic(
         time_limit,
         slow_phases,
     ),
-    related_rules=(failing_in_the_log,),
+    related_rules=(_failing_requests,),
     sections=_sections,
     report_order=60,
 )
