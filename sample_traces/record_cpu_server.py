@@ -109,12 +109,17 @@ def save_pages(clients, folder):
     (folder / "client.json").write_text(json.dumps(clients.seen(start, end), indent=1) + "\n")
 
 
-def ask_vprof(clients):
-    """vprof reads the pages at the end of its start, so the clients' figures are of its last seconds."""
-    answer = subprocess.run(["vprof", "summarize", SERVER, "--json"], stdout=subprocess.PIPE, text=True)
-    end = time.monotonic()
-    summary = json.loads(answer.stdout or "{}")
-    print(json.dumps({"clients": clients.seen(end - BETWEEN_PAGES_S, end), "vprof": summary}), flush=True)
+def ask_vprof(clients, log_path):
+    """The server's log shows when vprof read each page, and the clients' figures are of the time between."""
+    reads = []
+    with log_path.open() as log:
+        log.read()
+        with subprocess.Popen(["vprof", "summarize", SERVER, "--json"], stdout=subprocess.PIPE) as asking:
+            while len(reads) < 2 and asking.poll() is None:
+                reads += [time.monotonic()] * log.read().count("GET /metrics")
+                time.sleep(0.005)
+            summary = json.load(asking.stdout)
+    print(json.dumps({"clients": clients.seen(*reads), "vprof": summary}), flush=True)
 
 
 def main():
@@ -144,7 +149,7 @@ def main():
             time.sleep(WARM_UP_S)
             save_pages(clients, options.folder)
             for _ in range(options.asks):
-                ask_vprof(clients)
+                ask_vprof(clients, options.folder / "server.log")
         finally:
             clients.stop()
     finally:

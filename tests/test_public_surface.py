@@ -13,7 +13,7 @@ from vprof.cli.main import app
 
 PINNED = Path(__file__).with_name("public-surface.txt")
 SAMPLES = Path(__file__).parent.parent / "sample_traces"
-_KEYED_BY_DATA = ("roles_ms", "role_shares", "slower_percent")
+_KEYED_BY_DATA = ("roles_ms", "role_shares", "slower_percent", "evidence")
 
 
 def commands():
@@ -56,6 +56,8 @@ def json_keys(folder):
         ("ops", folder / "moe.csv", SAMPLES / "simulated-moe"),
         ("plan", SAMPLES / "simulated-moe", "--gpu", "GB10", "--tp", 2, "--rate", 5, "--try", "batch=2"),
         ("startup", logs),
+        ("requests", SAMPLES / "vllm-cpu-server/long-prompts", SAMPLES / "vllm-cpu-benchmarks"),
+        ("diff", *[SAMPLES / "vllm-cpu-benchmarks"] * 2),
         ("scaling", *sizes),
         ("diff", *sizes[:2]),
         ("diff", logs, logs),

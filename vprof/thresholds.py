@@ -265,6 +265,7 @@ SMALLEST_CHUNK = 512  # prompt tokens in a step; with fewer, reading the weights
 COLLAPSE = 0.7  # of the total under a lighter load
 COLLAPSE_WINDOWS = 3  # at each of the two loads
 STARVED = 0.25  # of the total under a lighter load, while a long prompt is read
+UNSTARVED_WINDOWS = 2  # to show that total; so large a fall needs fewer
 LIKE_KV_USE = 2  # times the other load's, for each request
 
 # Speculation

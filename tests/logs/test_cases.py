@@ -19,6 +19,12 @@ CASES = {
         ["all-reduce"],
     ),
     "bad-flag": (["failed"], ["start-failed"], FLAG, []),
+    "batch-collapse": (
+        ["ready"],
+        ["throughput-collapse"],
+        ["from 19.0 tokens/s with 1 request to 0.40 with 2", "quantization=gguf", "another format"],
+        [],
+    ),
     "driver-803-no-remedy": (["failed"], ["start-failed"], ["line 9", *DRIVER], []),
     "driver-803-paste": (["failed"], ["start-failed"], DRIVER, []),
     "gloo-error-outside-traceback": (
@@ -42,6 +48,12 @@ CASES = {
         [],
     ),
     "preemption-warnings-only": ([], ["kv-cache-full"], ["at least 451 preemptions"], []),
+    "queue-at-max-num-seqs": (
+        ["ready"],
+        ["queueing"],
+        ["queue at --max-num-seqs 64", "KV cache 14% full", "Raise it: --max-num-seqs 128"],
+        ["most likely"],
+    ),
     "ray-memory-monitor-wrong-fix": (
         ["failed"],
         ["start-failed"],
@@ -52,6 +64,12 @@ CASES = {
     "silent-end-after-compile": (["unfinished"], ["start-unfinished"], ["dmesg", "cicc", "MAX_JOBS=1"], []),
     "speed-advice-on-failed-load": (["failed"], ["start-failed"], ["The weights do not fit"], []),
     "thread-quotes-other-issues": (["crashed"], ["server-crashed"], ["replay of a CUDA graph"], [" after "]),
+    "wasted-draft-tokens": (
+        ["ready"],
+        ["poor-speculation"],
+        ["2.00 tokens a step of a possible 16", "positions 5 to 15 are never accepted", '"num_speculative_tokens": 3'],
+        [],
+    ),
 }
 SGLANG = ["sglang-failure-refused", "sglang-ready-read-as-unfinished"]
 

@@ -100,7 +100,7 @@ def test_fires_only_where_it_should(name):
 
 
 def test_every_finding_is_documented():
-    page = (Path(__file__).parents[2] / "docs/startup.md").read_text()
+    page = "".join((Path(__file__).parents[2] / f"docs/{name}.md").read_text() for name in ("startup", "requests"))
     assert [name for name in CASES if f"`{name}`" not in page] == []
 
 

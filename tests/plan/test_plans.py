@@ -226,7 +226,7 @@ def test_a_rate_that_the_memory_cannot_deliver_is_not_used(dense):
         ({"median_tpot_ms": 75}, {}, 75),
         ({"median_tpot_ms": 45, "median_itl_ms": 90}, {}, None),  # drafts, of which nobody told
         ({"median_tpot_ms": 45, "median_itl_ms": 90}, {"draft_tokens": 2}, 90),
-        ({"concurrency": None, "median_tpot_ms": 75}, {}, None),
+        ({"concurrency": None, "median_tpot_ms": 75}, {}, 75),  # its total says how many ran at once
     ],
 )
 def test_a_benchmark_is_used_only_where_it_shows_a_step(tmp_path, dense, figures, flags, step_ms):

@@ -7,7 +7,16 @@ from nbclient import NotebookClient
 import vprof
 
 FOLDER = Path(__file__).parents[2] / "notebooks"
-NOTEBOOKS = ["1-tour", "2-two-sparks", "3-tp-scaling", "4-expert-load", "5-startup", "6-operations", "7-plan"]
+NOTEBOOKS = [
+    "1-tour",
+    "2-two-sparks",
+    "3-tp-scaling",
+    "4-expert-load",
+    "5-startup",
+    "6-operations",
+    "7-plan",
+    "8-requests",
+]
 
 
 def test_no_notebook_is_left_untested():
@@ -32,7 +41,7 @@ def test_results_show_their_view_and_never_their_frames(run, samples):
     sizes = [samples / f"simulated-tp{tp}.sqlite" for tp in (1, 2)]
     summary = run.summary()
     results = [summary, summary.kernels, summary.phases["decode"], run.comm(), run.moe(), run.startup(), run.ceiling()]
-    for result in (*results, run.ops(), run.plan(), vprof.scaling(sizes), vprof.diff(*sizes)):
+    for result in (*results, run.ops(), run.plan(), run.requests(), vprof.scaling(sizes), vprof.diff(*sizes)):
         assert repr(result) == str(result)
         assert not repr(result).startswith(f"{type(result).__name__}(")
         assert "<p" in result._repr_html_()

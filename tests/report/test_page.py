@@ -59,6 +59,7 @@ def test_the_verdict_and_every_finding_come_before_the_figures(tab, sample_page,
         "Roofline",
         "From the ceiling to the measured rate",
         "What each change would give",
+        "Gaps between tokens",
         "The start in time",
     ]
     assert all(len(text) > 30 for text in page.locator("figcaption").all_inner_texts())

@@ -38,7 +38,7 @@ def widths_by_colour(ax):
     )
 
 
-@pytest.mark.parametrize("name", sorted(set(OF_A_RUN) - {"experts", "serving"}))
+@pytest.mark.parametrize("name", sorted(set(OF_A_RUN) - {"experts", "serving", "first_tokens", "concurrency"}))
 def test_a_plot_draws_on_the_axes_given_and_says_simulated(name, run, ax):
     assert getattr(vprof.plot, name)(run, ax=ax) is ax
     assert ax.has_data()

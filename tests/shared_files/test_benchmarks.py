@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 
 import pytest
 
@@ -6,9 +7,11 @@ from vprof.errors import VprofError
 from vprof.readers.bench import looks_like_bench, read_bench
 from vprof.readers.nccl_tests import looks_like_nccl_tests, read_nccl_tests
 from vprof.readers.source import Source
+from vprof.tables.latency import Latency
 from vprof.tables.load import Load
 
 SERVE = {"model_id": "m", "max_concurrency": 4, "completed": 2, "total_output_tokens": 64, "output_throughput": 70.0}
+SERVED = Load("input", "serve", "m", requests=2, tokens_per_s=70, output_tokens=32)
 
 
 def link_output(title, redop="sum", busbw="15.00"):
@@ -25,11 +28,11 @@ def link_output(title, redop="sum", busbw="15.00"):
 @pytest.mark.parametrize(
     ("result", "expected"),
     [
-        (SERVE | {"median_tpot_ms": 50}, Load("input", "serve", "m", 4, 70, 20, output_tokens=32)),
         (
-            SERVE | {"max_concurrency": None, "mean_tpot_ms": 0},
-            Load("input", "serve", "m", None, 70, output_tokens=32),
+            SERVE | {"median_tpot_ms": 50},
+            replace(SERVED, concurrency=4, running=3.5, tokens_per_s_per_request=20, tpot_ms=Latency(p50=50)),
         ),
+        (SERVE | {"max_concurrency": None, "mean_tpot_ms": 0}, SERVED),
         (
             {"elapsed_time": 2, "num_requests": 3, "tokens_per_second": 900},
             Load("input", "throughput", total_tokens_per_s=900),
@@ -40,7 +43,7 @@ def link_output(title, redop="sum", busbw="15.00"):
 def test_each_kind_of_bench_gives_only_what_it_can_tell(saved, result, expected):
     text = json.dumps(result)
     assert looks_like_bench(text)
-    assert read_bench(saved(text)) == expected
+    assert read_bench(saved(text)) == [expected]
 
 
 @pytest.mark.parametrize(
@@ -50,8 +53,11 @@ def test_each_kind_of_bench_gives_only_what_it_can_tell(saved, result, expected)
         (json.dumps(SERVE | {"output_throughput": "fast"}), "output_throughput should be a number"),
         (json.dumps(SERVE | {"output_throughput": float("nan")}), "output_throughput should be a number"),
         (json.dumps(SERVE)[:-1], "cut short"),
-        (f"{json.dumps(SERVE)}\n" * 2, "holds 2 benchmark results"),
+        (f"{json.dumps(SERVE)}\n" * 2001, "over 2,000 benchmark results"),
+        (json.dumps(SERVE | {"ttfts": [1, "soon"]}), "ttfts should be a list of numbers"),
+        (json.dumps(SERVE | {"itls": 7}), "itls should be a list of numbers"),
     ],
+    ids=lambda value: value[:40],
 )
 def test_bad_bench_results_name_the_cause(saved, text, cause):
     with pytest.raises(VprofError, match=f"input: .*{cause}"):
@@ -92,7 +98,7 @@ def test_other_files_are_left_alone():
 
 
 def test_real_results(corpus):
-    runs = [read_bench(Source.at(corpus / f"bench/qwen27b-a100/tp{tp}-concurrency1.json")) for tp in (1, 2, 4)]
+    runs = [read_bench(Source.at(corpus / f"bench/qwen27b-a100/tp{tp}-concurrency1.json"))[0] for tp in (1, 2, 4)]
     assert [round(run.tokens_per_s, 1) for run in runs] == [27.1, 46.5, 63.2]
     sizes = read_nccl_tests(Source.at(corpus / "bench/nccl-tests-2spark-single-rail.txt")).sizes
     assert (len(sizes), set(sizes["operation"]), set(sizes["ranks"])) == (27, {"all_reduce"}, {2})

@@ -32,7 +32,9 @@ def _shows_a_rate(windows: pd.DataFrame) -> pd.Series:
     """Steady decoding does. So does a window with prompts, if the server cannot have fallen idle within it."""
     running, before = windows["requests"], windows.groupby("engine")["requests"].shift()
     held = (running - before).abs() <= thresholds.LIKE_RUNNING * running
-    never_idle = (running >= thresholds.NEVER_IDLE_REQUESTS) | (windows["waiting"] > 0)
+    # Of a few requests, the one whose long prompt is being read would count for too much.
+    queued_to_decode = (windows["waiting"] > 0) & (windows["prompt_tokens_per_s"] <= windows["tokens_per_s"])
+    never_idle = (running >= thresholds.NEVER_IDLE_REQUESTS) | (queued_to_decode & ~windows["reads_a_prompt"])
     return windows["steady"] | (held & never_idle & (running > 0) & (windows["tokens_per_s"] > 0))
 
 

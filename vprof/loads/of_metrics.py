@@ -213,19 +213,18 @@ def _uncached(prompt_tokens: float | None, hit_percent: float | None) -> float:
 
 
 def _running(load: Load, counts: _Counts) -> float | None:
-    """A step makes one gap for each request that is decoding in it, and the gaps' sum is the time that they all spent.
+    """A step makes one gap for each request that is decoding in it.
 
-    Both can only fall short: the sum if the server was idle for a while, and the count if several API servers each
-    count the same step, as they do under data parallelism.
+    Data parallelism has several API servers, which each count the same step. There, and where a page has no steps,
+    the requests that were running at every read stand in, or else the share of the time that the gaps add up to.
     """
-    gaps, steps = counts.by_engine(f"{_GAPS}_count"), counts.by_engine("iteration_tokens_total_count")
-    estimates = [float((gaps / steps[steps > 0]).sum())]
-    if load.seconds:
-        estimates.append((counts.of(f"{_GAPS}_sum") or 0) / load.seconds)
-    elif load.engines > 1:
-        is_of_this_load = len(load.states) > load.engines and all(state.running for state in load.states)
-        estimates = [load.engines * (_mean([state.running for state in load.states]) or 0) * is_of_this_load]
-    return max(*estimates, 1) if any(estimates) else None
+    gaps_a_step = counts.ratio(f"{_GAPS}_count", "iteration_tokens_total_count")
+    if gaps_a_step and load.engines == 1:
+        return max(gaps_a_step, 1)
+    if len(load.states) > load.engines and all(state.running for state in load.states):
+        return load.engines * (_mean([state.running for state in load.states]) or 1)
+    gaps_s = counts.of(f"{_GAPS}_sum")
+    return max(gaps_s / load.seconds, 1) if gaps_s and load.seconds else None
 
 
 def _failed(counts: _Counts) -> tuple[int | None, str | None]:
@@ -253,7 +252,19 @@ def _interference(load: Load, counts: _Counts) -> Interference | None:
     prompts_s = max(counts.of("request_prefill_time_seconds_sum") or 0, unqueued_s)
     engines_busy_s = gaps_s / max((load.running or 1) / load.engines, 1)
     prompt_tokens = _uncached(counts.of("prompt_tokens"), load.prefix_cache_hit_percent)
-    return interference.with_the_prompts(found, 1000 * engines_busy_s, 1000 * prompts_s, prompt_tokens)
+    found = interference.with_the_prompts(found, 1000 * engines_busy_s, 1000 * prompts_s, prompt_tokens)
+    return replace(
+        found,
+        prompt_tokens_a_step=found.prompt_tokens_a_step
+        and min(found.prompt_tokens_a_step, _most_tokens_a_step(counts)),
+    )
+
+
+def _most_tokens_a_step(counts: _Counts) -> float:
+    """vLLM counts a whole prompt in the step that ends it, so no piece of one was larger."""
+    up_to = counts.by_detail("iteration_tokens_total_bucket")
+    holding_all = [_number(bound) for bound, steps in up_to.items() if steps and steps == up_to.get("+Inf")]
+    return min(holding_all, default=math.inf)
 
 
 def _with_speculation(load: Load, counts: _Counts) -> Load:

@@ -5,7 +5,7 @@ import pandas as pd
 from vprof import thresholds
 
 
-def against_lighter_loads(windows: pd.DataFrame) -> pd.DataFrame:
+def against_lighter_loads(windows: pd.DataFrame, fewest_windows: int) -> pd.DataFrame:
     """The windows that have a lighter load to be held against. That is the steady one with the highest total.
 
     Added: lighter_requests, lighter_tokens_per_s, like_contexts, and throughout: the fewest requests at either end.
@@ -15,7 +15,7 @@ def against_lighter_loads(windows: pd.DataFrame) -> pd.DataFrame:
         kv_each=windows["kv_percent"] / windows["requests"], throughout=windows["requests"].clip(upper=before.fillna(0))
     )
     by_count = windows[windows["steady"]].groupby("requests")
-    usual = by_count[["tokens_per_s", "kv_each"]].median()[by_count.size() >= thresholds.COLLAPSE_WINDOWS]
+    usual = by_count[["tokens_per_s", "kv_each"]].median()[by_count.size() >= fewest_windows]
     best_so_far = usual[usual["tokens_per_s"] == usual["tokens_per_s"].cummax()].reset_index().add_prefix("lighter_")
     paired = pd.merge_asof(
         windows.astype({"throughout": float}).sort_values("throughout", kind="stable"),

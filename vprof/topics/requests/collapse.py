@@ -39,7 +39,7 @@ def throughput_collapse(run: LoadedRun) -> Finding | None:
 def _in_the_log(run: LoadedRun) -> Iterator[_Fall]:
     if not (serving := run.log.serving) or not serving.steady_windows or run.log.main_failed:
         return
-    windows = against_lighter_loads(serving.windows).query("steady")
+    windows = against_lighter_loads(serving.windows, thresholds.COLLAPSE_WINDOWS).query("steady")
     for requests, own in windows[windows["like_contexts"]].groupby("requests"):
         total, lighter = round(float(own["tokens_per_s"].median()), 2), own.iloc[0]
         is_usual = len(own) >= max(thresholds.COLLAPSE_WINDOWS, (windows["requests"] == requests).sum() / 2)

@@ -54,7 +54,7 @@ def _starved_in_the_log(run: LoadedRun) -> tuple[Load, Interference] | None:
     serving = run.log.serving
     if not serving or not serving.steady_windows or run.log.main_failed:
         return None
-    windows = against_lighter_loads(serving.windows)
+    windows = against_lighter_loads(serving.windows, thresholds.UNSTARVED_WINDOWS)
     kept = windows["tokens_per_s"] / windows["lighter_tokens_per_s"]
     has_prompts = windows["reads_a_prompt"] | (windows["prompt_tokens_per_s"] > windows["tokens_per_s"])
     starved = windows[has_prompts & (kept > 0) & (kept < thresholds.STARVED)]
