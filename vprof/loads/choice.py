@@ -52,8 +52,15 @@ def are_like_lengths(one: Load, other: Load) -> bool:
 
 def are_like_loads(one: Load, other: Load) -> bool:
     """Whether the same was asked of the server."""
-    settings = [(load.kind, load.name, load.concurrency, load.request_rate) for load in (one, other)]
-    return settings[0] == settings[1] and are_like_lengths(one, other)
+    settings = [(load.kind, load.name, load.request_rate) for load in (one, other)]
+    return settings[0] == settings[1] and are_like_concurrencies(one, other) and are_like_lengths(one, other)
+
+
+def are_like_concurrencies(one: Load, other: Load) -> bool:
+    """A client's is a setting. A server's is what it happened to have when it was read."""
+    if one.is_a_benchmark or not (one.concurrency and other.concurrency):
+        return one.concurrency == other.concurrency
+    return max(one.concurrency, other.concurrency) <= thresholds.LIKE_LENGTHS * min(one.concurrency, other.concurrency)
 
 
 def at_once(load: Load) -> int:

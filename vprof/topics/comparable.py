@@ -8,7 +8,7 @@ import pandas as pd
 
 from vprof import thresholds
 from vprof.errors import VprofError
-from vprof.loads.choice import are_like_loads, are_of_several_servers, heaviness
+from vprof.loads.choice import are_like_concurrencies, are_like_loads, are_of_several_servers, heaviness
 from vprof.phrases import counted, listed, step_noun
 from vprof.result import known
 from vprof.run.loaded import LoadedRun
@@ -173,8 +173,9 @@ def differences(runs: Sequence[Comparable]) -> list[str]:
 
 def bench_differences(runs: Sequence[Comparable]) -> list[str]:
     benches = [run.bench for run in runs if run.bench]
+    unlike = [] if all(are_like_concurrencies(benches[0], bench) for bench in benches) else benches
     return [
-        *differ("loads", [f"{bench.concurrency} concurrent" for bench in benches if bench.concurrency]),
+        *differ("loads", [f"{bench.concurrency} concurrent" for bench in unlike if bench.concurrency]),
         *differ("loads", [_pace_words(bench) for bench in benches if bench.seconds and bench.is_a_benchmark]),
         *differ("benchmarks", [bench.kind for bench in benches]),
         *_length_differences("input tokens", [bench.input_tokens for bench in benches]),

@@ -38,6 +38,8 @@ def as_measured(run: LoadedRun) -> tuple[Deployment, Measured | None]:
         batch = batch or own
         if batch == own and load.tokens_per_s_per_request:
             measured = Measured(load.tokens_per_s_per_request, source_of(load))
+            if load.context and not deployment.context:
+                deployment = replace(deployment, context=round(load.context))
             if load.acceptance_length and not deployment.is_from(Origin.FLAG, "acceptance_length"):
                 deployment = replace(deployment, acceptance_length=load.acceptance_length)
     return replace(deployment, batch=batch), measured

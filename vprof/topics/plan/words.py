@@ -2,6 +2,7 @@
 
 from vprof.phrases import counted, figure, listed, milliseconds
 from vprof.topics.plan.result import Expected, Outcome
+from vprof.topics.rate import FROM_A_BENCHMARK, FROM_THE_METRICS
 
 _VERDICTS = {
     "well below": "is well below that",
@@ -42,6 +43,9 @@ def expected_words(expected: Expected) -> str:
     text = f"A healthy deployment gives {healthy_words(expected)}{load}."
     if expected.verdict:
         measured = measured_words(expected).removesuffix(" tokens/s per request")
+        # Of these the plan takes the usual gap between tokens, which the headline does not.
+        if expected.batch > 1 and expected.measured_source in (FROM_A_BENCHMARK, FROM_THE_METRICS):
+            measured += ", without the pauses for prompts,"
         text += f" The measured {measured} {_VERDICTS[expected.verdict]}."
     return text
 

@@ -15,7 +15,7 @@ from vprof.render.chart import SHAPES, Chart, NoChart, first_of, frame_axes, log
 from vprof.render.colours import ROW_COLOURS
 from vprof.tables.latency import PERCENTILES, Latency
 from vprof.tables.load import Load
-from vprof.topics.requests.words import load_names
+from vprof.topics.requests.words import in_reading_order, load_names
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -28,7 +28,7 @@ _LONGEST_NAME = 36
 
 
 def distribution_chart(loads: Sequence[Load], name: str) -> Chart | NoChart:
-    title, things = _TITLES[name]
+    (title, things), loads = _TITLES[name], in_reading_order(loads)
     timed = [(label, getattr(load, name)) for load, label in zip(loads, load_names(loads), strict=True)]
     timed = [(label, latency) for label, latency in timed if latency.p50 or latency.bins]
     if not timed:

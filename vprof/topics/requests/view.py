@@ -9,10 +9,18 @@ from vprof.render.blocks import Block, Column, Heading, Table, Text
 from vprof.render.display import shows
 from vprof.tables.load import Load
 from vprof.topics.requests.analysis import STATISTICS, Requests, load_notes
-from vprof.topics.requests.words import LATENCY_WORDS, load_names, load_words, statistic_words, time_words
+from vprof.topics.requests.words import (
+    LATENCY_WORDS,
+    in_reading_order,
+    load_names,
+    load_words,
+    statistic_words,
+    time_words,
+)
 from vprof.topics.steps.words import streaming_words
 
 _MOST_LOADS, _BRIEF_LOADS, _MOST_POSITIONS = 40, 8, 16
+_ROUNDING = 0.95
 _NAME = Column("load", "load")
 _RATES = (
     Column("running", "decoding", figure),
@@ -36,7 +44,7 @@ _BUCKETS = "/metrics keeps histograms, so a percentile is known only to its buck
 
 @shows(Requests)
 def requests_view(requests: Requests) -> list[Block]:
-    loads = requests.each
+    loads = in_reading_order(requests.each)
     if not loads:
         return [Text("The inputs give no rate and no latency.", "muted")]
     blocks = _one_load(loads[0]) if len(loads) == 1 else _several_loads(loads)
@@ -50,25 +58,35 @@ def requests_brief(loads: Sequence[Load], main: Load | None) -> list[Block]:
     if not loads:
         return []
     shown = loads[0] if len(loads) == 1 else main
-    blocks: list[Block] = [Text(_rate_words(shown), "strong"), *_first_token_and_gaps(shown)] if shown else []
+    blocks: list[Block] = (
+        [Text(_rate_words(shown), "strong"), *_why_the_total_is_lower(shown), *_first_token_and_gaps(shown)]
+        if shown
+        else []
+    )
     if len(loads) > 1:
         blocks += [
             Text(f"{counted(len(loads), 'load')} were measured: see vprof requests.", "muted" if shown else "strong")
         ]
-        blocks.append(_table(loads, _RATES, _BRIEF_LOADS))
+        blocks.append(_table(in_reading_order(loads), _RATES, _BRIEF_LOADS))
     return blocks + [Text(note, "muted") for note in load_notes(list(loads))]
 
 
 def _rate_words(load: Load) -> str:
-    rated = load.tokens_per_s_per_request or load.tokens_per_s
-    rates = streaming_words(load.tokens_per_s_per_request, load.tokens_per_s) if rated else "no rate of decoding"
-    if load.failed and not load.requests and not rated:
-        rates = "no request succeeded"
-    where = f"{load.label} ({asked})" if (asked := load_words(load)) else load.label
+    each, in_all = load.tokens_per_s_per_request, load.tokens_per_s
+    rates = streaming_words(each, in_all) if each or in_all else "No rate of decoding"
+    if load.failed and not (load.requests or each or in_all):
+        rates = "No request succeeded"
     if load.running and not (load.is_a_benchmark and load.concurrency) and load.kind != "log":
         rates += f", with {figure(load.running)} decoding at once"
         rates += f" and {load.waiting:,.0f} waiting" if (load.waiting or 0) >= 1 else ""
-    return f"{where}: {rates}."
+    where = f"{load.label} ({asked})" if (asked := load_words(load)) else load.label
+    return f"{rates}, from {where}."
+
+
+def _why_the_total_is_lower(load: Load) -> list[Block]:
+    if not (load.tokens_per_s and load.tokens_per_s < _ROUNDING * (load.tokens_per_s_per_request or 0)):
+        return []
+    return [Text("The figure in all is lower, as it also counts the time in which no request was decoding.", "muted")]
 
 
 def _first_token_and_gaps(load: Load) -> list[Block]:
@@ -88,7 +106,11 @@ def _first_token_and_gaps(load: Load) -> list[Block]:
 
 def _one_load(load: Load) -> list[Block]:
     sentences = (_requests_words(load), _prompts_words(load), _cache_words(load), _gaps_words(load))
-    return [Text(_rate_words(load), "strong"), *(Text(sentence) for sentence in sentences if sentence)]
+    return [
+        Text(_rate_words(load), "strong"),
+        *_why_the_total_is_lower(load),
+        *(Text(sentence) for sentence in sentences if sentence),
+    ]
 
 
 def _requests_words(load: Load) -> str | None:

@@ -1,5 +1,6 @@
 """Loads and latencies, as the views and findings say them."""
 
+import math
 from collections.abc import Sequence
 from pathlib import PurePath
 
@@ -44,6 +45,13 @@ def load_words(load: Load) -> str | None:
     if load.request_rate:
         parts.append(f"{load.request_rate:g} requests/s")
     return ", ".join(filter(None, parts)) or None
+
+
+def in_reading_order(loads: Sequence[Load]) -> list[Load]:
+    """A file's own order stands. Files of one load each are sorted by it, as their names put 16 before 2."""
+    if len({load.label for load in loads}) < len(loads):
+        return list(loads)
+    return sorted(loads, key=lambda load: (load.kind, load.concurrency or 0, load.request_rate or math.inf))
 
 
 def load_names(loads: Sequence[Load]) -> list[str]:
