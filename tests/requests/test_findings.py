@@ -84,6 +84,23 @@ def test_an_idle_page_has_the_queues_time_and_its_cause_only_with_preemptions(tm
     assert (cause(), cause(num_preemptions_total=5)) == ("unknown", "kv-cache")
 
 
+def test_a_glance_or_a_stuck_server_shows_no_cap(tmp_path):
+    def ids(waiting, pages):
+        text = page(queued=[0.001] * 2, num_requests_running=8, num_requests_waiting=waiting)
+        return set(found_in(saved(tmp_path, "pages", *[text] * pages)))
+
+    assert (ids(20, pages=1), ids(1, pages=1), ids(20, pages=2)) == ({"queueing"}, set(), set())
+
+
+def test_more_requests_are_not_advised_where_some_wait_already(tmp_path, samples):
+    def advice(figures):
+        inputs = saved(tmp_path, "a.json", figures), samples / "simulated-moe", "--gpu", "GB10", "--tp", 2
+        return "".join(finding["fix"] for finding in found_in(*inputs).values())
+
+    assert "send more requests" in advice(result(4, rate=5))
+    assert "send more requests" not in advice(result(8, rate=5, ttft=40_000, output_throughput=20, duration=1000))
+
+
 def paused(concurrency=8, **more):
     """A tenth of the gaps are 520 ms, and the rest 20."""
     gaps = {"median_itl_ms": 20, "mean_itl_ms": 70, "p99_itl_ms": 520}
@@ -98,6 +115,11 @@ def test_pauses_get_their_share_and_the_trade(tmp_path):
     assert evidence["prompt_tokens_a_step"] == pytest.approx(1600)
     assert evidence["predicted_gap_ms"] == pytest.approx(20 + 500 * 504 / 1600)
     assert "--max-num-batched-tokens 512" in finding["fix"] and "first token 100 ms later" in finding["fix"]
+
+
+def test_a_size_is_not_advised_from_pauses_that_no_default_step_explains(tmp_path):
+    finding = found_in(saved(tmp_path, "a.json", paused(p99_itl_ms=20_000)))["prefill-interference"]
+    assert "A lower --max-num-batched-tokens" in finding["fix"] and "predicted_gap_ms" not in finding["evidence"]
 
 
 @pytest.mark.parametrize(
@@ -140,6 +162,16 @@ def test_the_kv_cache_tells_a_slow_batch_from_a_long_prompt(rows, ids):
 def test_windows_that_go_on_a_long_prompt_are_not_the_rate():
     reading = [{"tokens": 3.0, "requests": 1, "kv": kv} for kv in (3.0, 5.0, 1.5, 3.5, 5.5, 1.0, 3.0)]
     assert log_serving(logs_of(windows(*ALONE, *reading))).by_batch["tokens_per_s"].tolist() == [30]
+
+
+def test_a_log_of_nothing_but_long_prompts_has_no_rate_of_decoding():
+    rows = [{"tokens": out, "requests": 1, "prompt": read} for out, read in [(0.4, 0.0), (0.0, 0.0), (0.8, 9000.0)] * 4]
+    assert log_serving(logs_of(windows(*rows))).by_batch.empty
+
+
+def test_a_limit_that_the_requests_do_not_reach_is_not_the_load(tmp_path):
+    few = result(2, requests=2) | {"max_concurrency": 64}
+    assert "throughput-collapse" not in found_in(saved(tmp_path, "a.json", result(8), few))
 
 
 def test_a_benchmarks_total_that_falls(tmp_path):

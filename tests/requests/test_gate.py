@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.logs.support import server, stats
 from tests.requests.support import benchy_table, page, printed, result, saved
 from tests.support.cli import vprof, vprof_json
 
@@ -61,6 +62,30 @@ def test_sweeps_are_compared_load_for_load_and_the_worst_decides(gate):
     assert outcome.status == 1 and "benchmark is 100.0% slower at 8 at once" in outcome.err
     tables = [benchy_table((1, 40, 42), (4, total, 120)) for total in (100, 80)]
     assert "25.0% slower at pp512 tg32 @ d1000, 4 at once" in gate(tables[:1], tables[1:]).err
+
+
+def test_a_load_that_the_later_run_lacks_does_not_pass(gate):
+    outcome = gate([result(1), result(32, rate=20)], [result(1)], "--judge", "ttft")
+    assert outcome.status == 2 and "no like load for: 32 at once" in outcome.err
+
+
+def test_a_loose_limit_or_another_load_does_not_excuse_failures(gate):
+    assert gate([result()], [result(failed=3)]).status == 1
+    assert gate([result()], [result(8, failed=50)]).status == 1
+
+
+def test_logs_too_busy_for_steady_windows_are_judged(gate):
+    before, after = (
+        [*server(), *(stats(second, rate, 64, prompt=5000.0) for second in range(40, 100, 10))]
+        for rate in (2700.0, 900.0)
+    )
+    outcome = gate(before, after)
+    assert outcome.status == 1 and "tpot is 200.1% slower" in outcome.err
+
+
+def test_real_pages_of_the_same_clients_are_alike(samples):
+    mended, capped = (samples / "vllm-cpu-server" / name for name in ("uncapped", "capped"))
+    assert vprof("diff", mended, capped, "--fail-above", 5, "--judge", "ttft").status == 1
 
 
 def test_two_servers_pages_are_compared(gate):

@@ -9,7 +9,7 @@ import pytest
 from matplotlib.figure import Figure
 
 import vprof as api
-from tests.logs.support import API, say, server, stats
+from tests.logs.support import API, error, say, server, stats
 from tests.requests.support import NEW_FINDINGS, benchy_table, found_in, loads_in, page, printed, result, saved
 from tests.support.cli import vprof, vprof_json
 from tests.support.simulator import Scenario, decode, mixed, simulate
@@ -54,6 +54,10 @@ def test_a_block_that_is_cut_short_is_said_to_be(tmp_path):
     late, early = (saved(tmp_path, f"{lines}.txt", *BLOCK.splitlines()[:lines]) for lines in (11, 4))
     assert "is cut short" in vprof("requests", late).err
     assert (outcome := vprof("requests", early)).status == 2 and "is cut short" in outcome.err
+
+
+def test_a_number_that_the_files_end_cuts_is_left_out(tmp_path):
+    assert loads_in(saved(tmp_path, "a.txt", BLOCK.partition("150.00")[0] + "15"))[0]["ttft_ms"]["p99"] is None
 
 
 def test_a_folder_gives_each_result_once_and_a_readme_none(tmp_path):
@@ -148,10 +152,50 @@ def test_two_pages_give_what_happened_between_them_in_any_order_or_one_file(tmp_
         assert (load["tokens_per_s_per_request"], load["ttft_ms"]["mean"]) == pytest.approx((10, 500))
 
 
+@pytest.mark.parametrize("cut", [0, 1])
+def test_what_one_page_lacks_is_not_taken_for_zero(tmp_path, cut):
+    pages = [page(), page(gaps=[0.02] * 100 + [0.1] * 300)]
+    pages[cut] = pages[cut].partition("vllm:inter_token_latency_seconds_sum")[0]
+    answer = vprof_json("requests", *(saved(tmp_path, name, text) for name, text in zip("ab", pages, strict=True)))
+    assert [(load["tokens_per_s_per_request"], load["itl_ms"]["p50"]) for load in answer["loads"]] == [(None, None)]
+    assert "cut short" in answer["notes"][0]
+
+
+def test_a_filtered_page_still_shows_its_speculation(tmp_path):
+    text = page(generation_tokens_total=302, spec_decode_num_accepted_tokens_total=200).replace("\n", "\r")
+    assert loads_in(saved(tmp_path, "page", text))[0]["acceptance_length"] == 3
+
+
+def test_answers_that_came_whole_give_no_rate_per_request(tmp_path):
+    path = saved(tmp_path, "a.txt", printed(result(median_tpot_ms=-0.0001, mean_tpot_ms=1.8)))
+    assert loads_in(path)[0]["tokens_per_s_per_request"] is None
+    assert "timed no gaps" in vprof("summarize", path).words
+
+
+def test_notes_that_quote_an_error_beside_a_result_are_no_failed_start(tmp_path):
+    summary = vprof_json(
+        "summarize", saved(tmp_path, "a.md", error(0, "torch.OutOfMemoryError: CUDA out of memory."), BLOCK)
+    )
+    assert (summary["starts"], summary["findings"], len(summary["loads"])) == ([], [], 1)
+
+
+def test_keys_in_any_order_are_read_and_a_summary_with_some_of_them_is_passed_over(tmp_path):
+    saved(tmp_path, "a.json", json.dumps(result(generated_texts=["word " * 20_000]), sort_keys=True))
+    saved(tmp_path, "ours.json", {"mean_ttft_ms": 1, "median_itl_ms": 2})
+    assert [load["tokens_per_s"] for load in loads_in(tmp_path)] == [200]
+
+
 def test_pages_across_a_restart_are_not_subtracted(tmp_path):
     pages = saved(tmp_path, "a", page()), saved(tmp_path, "b", page(gaps=[0.1] * 300, started=5000))
     assert [load["tokens_per_s_per_request"] for load in loads_in(*pages)] == pytest.approx([50, 10])
     assert "restarted between them" in vprof("requests", *pages).words
+
+
+def test_real_pages_of_several_servers_are_each_paired_with_their_own(samples):
+    folders = [path for path in (samples / "vllm-cpu-server").iterdir() if path.is_dir()]
+    assert sorted(load["label"] for load in loads_in(*folders)) == sorted(
+        f"{own}/before.txt.gz and {own}/after.txt.gz" for own in folders
+    )
 
 
 def test_engines_are_summed_and_older_names_are_read(tmp_path):

@@ -53,7 +53,7 @@ def test_each_kind_of_bench_gives_only_what_it_can_tell(saved, result, expected)
         (json.dumps(SERVE | {"output_throughput": "fast"}), "output_throughput should be a number"),
         (json.dumps(SERVE | {"output_throughput": float("nan")}), "output_throughput should be a number"),
         (json.dumps(SERVE)[:-1], "cut short"),
-        (f"{json.dumps(SERVE)}\n" * 2001, "over 2,000 benchmark results"),
+        (f"{json.dumps(SERVE)}\n" * 501, "over 500 benchmark results"),
         (json.dumps(SERVE | {"ttfts": [1, "soon"]}), "ttfts should be a list of numbers"),
         (json.dumps(SERVE | {"itls": 7}), "itls should be a list of numbers"),
     ],

@@ -25,22 +25,41 @@ def is_held_back(load: Load) -> bool:
     return is_many and first_ms >= thresholds.LONG_FIRST_TOKEN_MS
 
 
+def was_sent_at_once(load: Load) -> bool:
+    """An old printed result does not say whether it had a request rate, but the requests in flight show it."""
+    if load.kind != "serve" or load.request_rate or not 0 < load.sent <= (load.concurrency or math.inf):
+        return False
+    in_flight = (load.running or 0) + (awaiting_a_first_token(load) or 0)
+    return load.concurrency is not None or in_flight >= thresholds.BURST_IN_FLIGHT * load.sent
+
+
+def offered(load: Load) -> int | None:
+    """The most requests that were in flight: a client's limit, unless it had fewer to send."""
+    return load.sent if was_sent_at_once(load) else load.concurrency
+
+
 def batch_of(load: Load) -> int | None:
     """The requests that decoded together, on all the engines.
 
     A benchmark's mean is lowered by its last requests, which run alone. So its limit stands, if the server kept up
     with it and the client reached it.
     """
-    limit, running, awaiting = load.concurrency, load.running, awaiting_a_first_token(load) or 0
-    if not running or load.kind == "llama-benchy":
+    limit, running, awaiting = load.concurrency and offered(load), load.running, awaiting_a_first_token(load) or 0
+    if not running:
         return limit
     if not limit or not load.is_a_benchmark:
         return max(round(running), 1)
-    if load.request_rate and running + awaiting < thresholds.LIMIT_REACHED * limit:
+    if (load.request_rate or load.kind == "llama-benchy") and running + awaiting < thresholds.LIMIT_REACHED * limit:
         return max(round(running), 1)
-    if is_held_back(load) and load.sent >= 2 * limit:
-        return max(round(limit * running / (running + awaiting)), 1)
-    return limit
+    return max(round(limit * running / (running + awaiting)), 1) if is_held_back(load) else limit
+
+
+def has_had_more_requests(loads: Sequence[Load], batch: int) -> bool:
+    """Whether sending more than this has been tried: a benchmark did, or some waited."""
+    return any(
+        (load.waiting or 0) >= 1 or is_held_back(load) or (load.is_a_benchmark and (offered(load) or 0) > 2 * batch)
+        for load in loads
+    )
 
 
 def are_like_lengths(one: Load, other: Load) -> bool:
@@ -59,13 +78,13 @@ def are_like_loads(one: Load, other: Load) -> bool:
 def are_like_concurrencies(one: Load, other: Load) -> bool:
     """A client's is a setting. A server's is what it happened to have when it was read."""
     if one.is_a_benchmark or not (one.concurrency and other.concurrency):
-        return one.concurrency == other.concurrency
+        return offered(one) == offered(other)
     return max(one.concurrency, other.concurrency) <= thresholds.LIKE_LENGTHS * min(one.concurrency, other.concurrency)
 
 
 def at_once(load: Load) -> int:
     """What a client asked for, else what the server ran."""
-    return (load.concurrency if load.is_a_benchmark else None) or max(round(load.running or 1), 1)
+    return (offered(load) if load.is_a_benchmark else None) or max(round(load.running or 1), 1)
 
 
 def sweeps_of(loads: Sequence[Load]) -> list[list[Load]]:
@@ -75,7 +94,7 @@ def sweeps_of(loads: Sequence[Load]) -> list[list[Load]]:
         return load.kind, load.model, load.name if load.is_a_benchmark else None
 
     sweeps: list[list[Load]] = []
-    for load in (load for load in loads if load.tokens_per_s and (load.concurrency or load.running)):
+    for load in (load for load in loads if load.tokens_per_s and (offered(load) or load.running)):
         alike = (own for own in sweeps if test_of(own[0]) == test_of(load) and are_like_lengths(own[0], load))
         if sweep := next(alike, None):
             sweep.append(load)
@@ -95,14 +114,15 @@ def are_of_several_servers(loads: Sequence[Load]) -> bool:
 
 
 def heaviness(load: Load, context: int | None = None) -> tuple[bool, float, float]:
-    """To sort by: benchmarks first, then by batch, then by the distance from this context or from none."""
-    return not load.is_a_benchmark, batch_of(load) or math.inf, abs(math.log((load.context or 1) / (context or 1)))
+    """To sort by: benchmarks first, then by requests at once, then by the distance from this context or from none."""
+    requests = (offered(load) if load.is_a_benchmark else None) or batch_of(load) or math.inf
+    return not load.is_a_benchmark, requests, abs(math.log((load.context or 1) / (context or 1)))
 
 
 def main_load(loads: Sequence[Load], batch: int | None = None, context: int | None = None) -> Load | None:
     """The lightest that has a rate, or the one at this batch and nearest this context. A client's clock comes first."""
     rated = [load for load in loads if load.tokens_per_s_per_request or load.tokens_per_s]
-    rated = [load for load in rated if batch in (None, batch_of(load))]
+    rated = [load for load in rated if batch is None or batch in (batch_of(load), offered(load))]
     chosen = min(rated, key=lambda load: heaviness(load, context), default=None)
     if chosen and are_of_several_servers([load for load in rated if are_like_loads(load, chosen)]):
         return None

@@ -42,6 +42,7 @@ def _of_windows(load: Load, windows: pd.DataFrame) -> Load:
     if windows.empty:
         return load
     rated = windows[windows["shows_a_rate"]]
+    each = rated["tokens_per_s"] / rated["requests"]
     counts = (rated if len(rated) else windows)["requests"].clip(lower=1)
     running, waiting = float(counts.median()), _median(windows["waiting"])
     sizes = " to ".join(
@@ -54,8 +55,9 @@ def _of_windows(load: Load, windows: pd.DataFrame) -> Load:
         running=running,
         waiting=waiting,
         windows=len(rated),
+        rate_error=known(each.sem() / each.mean()) or 0,
         tokens_per_s=_median(rated["tokens_per_s"]),
-        tokens_per_s_per_request=_median(rated["tokens_per_s"] / rated["requests"]),
+        tokens_per_s_per_request=_median(each),
         prompt_tokens_per_s=round(float(windows["prompt_tokens_per_s"].mean()), 2),
         kv_percent=_median(windows["kv_percent"]),
         prefix_cache_hit_percent=_median(windows["prefix_cache_hit_percent"]),

@@ -6,6 +6,7 @@ The rate per request needs no clock: it is the tokens after each request's first
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import reduce
 
 import pandas as pd
 
@@ -75,7 +76,8 @@ def metrics_loads(pages: Sequence[MetricsPage]) -> list[Load]:
 def _by_server(pages: Sequence[MetricsPage]) -> list[list[MetricsPage]]:
     """Each server's in the order of time, which the counters show whatever the files are called."""
     servers: list[list[MetricsPage]] = []
-    for page in sorted(pages, key=lambda page: (page.counters.sum(), page.read_s or 0)):
+    common = reduce(pd.Index.intersection, [page.counters.index for page in pages]) if pages else None
+    for page in sorted(pages, key=lambda page: (page.counters[common].sum(), page.counters.sum(), page.read_s or 0)):
         if same := next((own for own in servers if _continues(own[-1], page)), None):
             same.append(page)
         else:
@@ -102,8 +104,8 @@ def _loads_of(pages: list[MetricsPage]) -> Iterator[Load]:
 def _of_one_model(pages: list[MetricsPage], counts: list[_Counts]) -> Load:
     first, last, totals = pages[0], pages[-1], counts[-1]
     seconds = last.read_s - first.read_s if last.read_s and first.read_s else None
-    between = _Counts(totals.values.sub(counts[0].values, fill_value=0).clip(lower=0))
     states = [_states(own) for own in counts]
+    in_flight = [sum(state.running + state.waiting for state in own) for own in states]
     load = Load(
         listed(dict.fromkeys([first.label, last.label])),
         "metrics",
@@ -112,19 +114,44 @@ def _of_one_model(pages: list[MetricsPage], counts: list[_Counts]) -> Load:
         engines=max(len(totals.by_engine("generation_tokens")), 1),
         states=tuple(state for own in states for state in own),
     )
-    in_flight = [sum(state.running + state.waiting for state in own) for own in states]
-    if not (_generated(between) or _succeeded(between) or _failed(between)[0]):
-        return _with_figures(
-            replace(load, note=_why_totals(len(pages), seconds, in_flight[-1], totals)), totals, totals
+    between, is_whole = _between(counts[0], totals)
+    is_idle = not (_generated(between) or _succeeded(between) or _failed(between)[0])
+    if is_idle and (is_whole or between.of("generation_tokens") == 0):
+        # What waits behind a server that makes no token is no sign of any limit.
+        load = replace(load, states=()) if len(pages) > 1 else load
+        return replace(
+            _with_figures(load, totals, totals), note=_why_totals(len(pages), seconds, in_flight[-1], totals)
         )
-    span = (
-        f"the {seconds:.0f} s for which it was watched" if seconds else "the time between the first page and the last"
-    )
-    summed = f", summed over {load.engines} engines" if load.engines > 1 else ""
-    load = _with_figures(
-        replace(load, seconds=seconds, note=f"The server's figures are for {span}{summed}."), between, totals
-    )
+    load = _with_figures(replace(load, seconds=seconds), between, totals)
+    load = replace(load, note=_what_it_covers(load, is_whole))
     return replace(load, concurrency=round(_mean(in_flight) or 0)) if all(in_flight) else load
+
+
+def _between(earlier: _Counts, later: _Counts) -> tuple[_Counts, bool]:
+    """And whether both pages have all the figures. Those that one lacks are left out, as it may be cut short.
+
+    Some series appear only with their first count, though: all of them on a new server, and a status at any time.
+    """
+    names_before, names_after = (set(own.values.index.get_level_values("name")) for own in (earlier, later))
+    lacking = (names_before ^ names_after) - {"http_requests", "request_success"}
+    if earlier.of("generation_tokens") == 0 and not earlier.of(f"{_FIRSTS}_count"):
+        lacking -= names_after
+    # A histogram's sum comes last, so without it the last buckets may be missing too.
+    lacking |= {f"{name.removesuffix('_sum')}_bucket" for name in lacking if name.endswith("_sum")}
+    differences = later.values.sub(earlier.values, fill_value=0).clip(lower=0)
+    return _Counts(differences[~differences.index.get_level_values("name").isin(lacking)]), not lacking
+
+
+def _what_it_covers(load: Load, is_whole: bool) -> str:
+    span = "the time between the first page and the last"
+    if load.seconds:
+        span = f"the {load.seconds:.0f} s for which it was watched"
+    text = f"The server's figures are for {span}" + (
+        f", summed over {load.engines} engines." if load.engines > 1 else "."
+    )
+    if (load.waiting or 0) >= 1 and load.queue_ms.mean is not None:
+        text += " The time in the queue is that of the requests that ended meanwhile, which may have come long before."
+    return text if is_whole else f"{text} One page is cut short or filtered, so the figures that it lacks are left out."
 
 
 def _why_totals(pages: int, seconds: float | None, in_flight: float, totals: _Counts) -> str:
@@ -268,7 +295,11 @@ def _most_tokens_a_step(counts: _Counts) -> float:
 
 
 def _with_speculation(load: Load, counts: _Counts) -> Load:
-    if not (drafts := counts.of("spec_decode_num_drafts")):
+    # On a page without their count, each gap stands for one proposal.
+    drafts = counts.of("spec_decode_num_drafts")
+    if drafts is None and counts.of("spec_decode_num_accepted_tokens"):
+        drafts = counts.of(f"{_GAPS}_count")
+    if not drafts:
         return load
     by_position = counts.by_detail("spec_decode_num_accepted_tokens_per_pos")
     return replace(

@@ -102,7 +102,15 @@ def _reads_a_prompt(windows: pd.DataFrame) -> pd.Series:
     decoding = ~is_slow & (kv_change >= 0)
     kv_a_token = (kv_change / steady["tokens_per_s"])[decoding].median() if decoding.any() else 0
     explained = thresholds.KV_RISE_BY_A_PROMPT * kv_a_token * steady["tokens_per_s"] + thresholds.KV_ROUNDING_PERCENT
-    return (is_slow & (kv_change.abs() > explained)).reindex(windows.index, fill_value=False).astype(bool)
+    # Where every window goes on prompts none is quick, but the next one with any tokens counts the prompt.
+    prompts = windows["prompt_tokens_per_s"].where(windows[["prompt_tokens_per_s", "tokens_per_s"]].any(axis=1))
+    next_prompts = prompts.groupby(windows["engine"]).bfill().groupby(windows["engine"]).shift(-1)[steady.index]
+    is_counted_next = next_prompts > thresholds.PROMPT_AFTER_A_SLOW_WINDOW * steady["tokens_per_s"]
+    return (
+        (is_counted_next | (is_slow & (kv_change.abs() > explained)))
+        .reindex(windows.index, fill_value=False)
+        .astype(bool)
+    )
 
 
 def _jit_stalls(start_log: StartLog) -> tuple[JitStall, ...]:

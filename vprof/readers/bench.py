@@ -16,11 +16,15 @@ from vprof.redact import redact
 from vprof.tables.latency import PERCENTILES, Latency, latency_of_times
 from vprof.tables.load import Load
 
-MOST_LOADS = 2_000  # in one file
+MOST_LOADS = 500  # in one file
 _LIMIT_BYTES = 256 << 20  # --save-detailed keeps every token's latency
+_QUICKEST_TOKEN_MS = 0.05
 _DEEPEST = 4  # people's scripts wrap results in lists and objects of their own
 _KEYS = {
     "serve": ("output_throughput", "completed"),
+    # With its keys in another order, the arrays of --save-detailed may stand between those two.
+    "serve, sorted": ("completed", "generated_texts"),
+    "serve, reversed": ("mean_ttft_ms", "median_itl_ms"),
     "throughput": ("tokens_per_second", "elapsed_time", "num_requests"),
     "latency": ("avg_latency", "latencies"),
     "llama-benchy": ("benchmarks", "prompt_size", "response_size"),
@@ -34,10 +38,9 @@ def looks_like_bench(head: str) -> bool:
 
 
 def read_bench(source: Source) -> list[Load]:
+    """Empty if the file only has some of the same keys, as people's own summaries do."""
     values = json_values(source, source.read_text(_LIMIT_BYTES, "a benchmark result"))
-    if not (loads := within_the_limit(source, _loads_in(source, values, _DEEPEST))):
-        raise source.error("is not a result of vllm bench serve, throughput or latency, or of llama-benchy.")
-    return loads
+    return within_the_limit(source, _loads_in(source, values, _DEEPEST))
 
 
 def distinct_results(loads: Sequence[Load]) -> list[Load]:
@@ -73,11 +76,11 @@ def _loads_in(source: Source, values: list[Any], depth: int) -> Iterator[Load]:
 
 def _loads_of(result: Figures) -> list[Load]:
     label = result.source.label
-    if "output_throughput" in result.values:
+    if set(_KEYS["serve"]) <= set(result.values):
         return [serve_load(result)]
-    if "tokens_per_second" in result.values:
+    if set(_KEYS["throughput"]) <= set(result.values):
         return [Load(label, "throughput", total_tokens_per_s=result.needed("tokens_per_second"))]
-    if "avg_latency" in result.values:
+    if set(_KEYS["latency"]) <= set(result.values):
         return [Load(label, "latency", latency_s=result.needed("avg_latency"))]
     return benchy_json_loads(result)
 
@@ -104,6 +107,9 @@ def serve_load(result: Figures) -> Load:
     times = _times_ms(result)
     ttft, tpot = _latency(result, "ttft", times), _latency(result, "tpot", times)
     token_ms, tokens_per_s = tpot.p50 or tpot.mean, result.needed("output_throughput")
+    # Most answers then came in one piece, and the mean is of the few that did not.
+    if result.values.get("median_tpot_ms") is not None and (tpot.p50 or 0) < _QUICKEST_TOKEN_MS:
+        token_ms = None
     reads_alone = concurrency == 1 and inputs and ttft.mean
     return replace(
         load,

@@ -54,7 +54,7 @@ _SETTINGS = ("max_concurrency", "request_rate")  # which are printed above the b
 _POSITIONS = "spec_decode_per_position_acceptance_rates"
 _FIGURE = re.compile(
     rf"(?<!peak )\b({'|'.join(map(re.escape, _KEYS))}|position \d{{1,3}}):[ *|]*"
-    r"(\d[\d,]*(?:\.\d+)?(?![\w.])|inf\b|none\b)"
+    r"(-?\d[\d,]*(?:\.\d+)?(?![\w.])|inf\b|none\b)"
 )
 _COLOUR = re.compile(r"\x1b\[[\d;]{0,20}m")
 _ARGUMENTS = {
@@ -84,7 +84,7 @@ def _loads(source: Source) -> Iterator[Load]:
     for number, line in _lines(source):
         yield from blocks.add(number, line)
         yield from tables.add(number, line)
-    yield from blocks.finish(is_whole=False)
+    yield from blocks.end_of_file()
     yield from tables.finish()
 
 
@@ -104,6 +104,7 @@ class _Blocks:
         self._above: dict[str, Any] = {}  # what the command and the lines above a block say
         self._result: dict[str, Any] | None = None
         self._first_line = self._stray_lines = 0
+        self._doubtful_key: str | None = None
 
     def add(self, number: int, line: str) -> Iterator[Load]:
         words = " ".join(line[-_LONGEST_FIGURE:].lower().split())
@@ -121,13 +122,16 @@ class _Blocks:
                 self._result.setdefault(key, []).append(float(value or 0) / 100)
             else:
                 self._result[key] = value
+            # vLLM prints these with two decimals, so one that ends the file with fewer has lost digits.
+            is_cut = key.endswith(("_ms", "throughput")) and not re.search(r"\.\d\d", value)
+            self._doubtful_key = key if is_cut else None
         elif "=" * 20 in line and "completed" in self._result:
             yield from self.finish(is_whole=True)
         elif (stray_lines := self._stray_lines + 1) > _MOST_STRAY_LINES or _ARGUMENTS["num_prompts"].search(line):
             yield from self.finish(is_whole=False)
             self._note_above(line, None, "")
         else:
-            self._stray_lines = stray_lines
+            self._stray_lines, self._doubtful_key = stray_lines, None
 
     def _note_above(self, line: str, key: str | None, value: str) -> None:
         if key in _SETTINGS:
@@ -137,6 +141,11 @@ class _Blocks:
             self._above |= {name: match[1] for name, match in found.items() if match}
         if "Error " in line and (error := _ERROR.search(line)) and "Traceback" not in error[1]:
             self._above.setdefault("errors", []).append(error[1])
+
+    def end_of_file(self) -> Iterator[Load]:
+        if self._result and self._doubtful_key:
+            self._result.pop(self._doubtful_key, None)
+        return self.finish(is_whole=False)
 
     def finish(self, is_whole: bool) -> Iterator[Load]:
         result, self._result = self._result, None

@@ -13,6 +13,7 @@ from vprof.readers.source import Source
 from vprof.redact import redact
 
 _SMALLEST, _LARGEST = 1e-9, 1e15
+_ROUNDING = 0.005  # a difference of two equal times may come out just below 0
 
 
 @dataclass(frozen=True)
@@ -23,7 +24,7 @@ class Figures:
     def get(self, key: str) -> float | None:
         """vLLM writes 0 for what it could not measure."""
         number = self._number(key)
-        if not 0 <= number <= _LARGEST:
+        if not -_ROUNDING <= number <= _LARGEST:
             raise self._refusal(key, "a number")
         return number if number > _SMALLEST else None
 

@@ -36,7 +36,7 @@ _GENERATES = re.compile(r"completions|responses|messages|generate")
 
 
 def looks_like_metrics(head: str) -> bool:
-    return len(_OF_A_PAGE.findall(head)) > 1
+    return len(_OF_A_PAGE.findall(head.replace("\r", "\n"))) > 1
 
 
 def read_metrics(source: Source) -> list[MetricsPage]:

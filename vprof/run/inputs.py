@@ -33,6 +33,7 @@ from vprof.tables.log import Log
 STDIN = "-"
 _PIPE_LIMIT_BYTES = 4 << 30
 _MOST_NAMED = 10
+_OF_A_SERVER = frozenset({LineKind.BANNER, LineKind.ARGS, LineKind.ENGINE, LineKind.READY, LineKind.STATS})
 _ADDRESS = re.compile(r"https?://", re.IGNORECASE)
 _ADDRESS_WITHOUT_SCHEME = re.compile(r"[\w.-]{1,255}:\d{2,5}(?:/\w{0,20})?")
 
@@ -208,7 +209,8 @@ def _add(inputs: Inputs, source: Source, kind: Kind, options: Options) -> bool:
         case Kind.KERNEL_TABLE:
             documents.kernel_tables.append(read_kernel_table(source))
         case Kind.BENCH:
-            documents.benches += read_bench(source)
+            documents.benches += (loads := read_bench(source))
+            return bool(loads) or _add_printed_results(inputs, source)
         case Kind.PRINTED_RESULTS:
             return _add_printed_results(inputs, source)
         case Kind.METRICS:
@@ -234,6 +236,9 @@ def _add_text(inputs: Inputs, source: Source) -> bool:
         if not has_results:
             raise
         warn(f"{error} Only its benchmark results are used.")
+        return True
+    # Notes on a benchmark may quote a few of the server's lines, or an error, and are still no log of a start.
+    if has_results and not any(line.kind in _OF_A_SERVER for line in log.lines):
         return True
     if log:
         inputs.documents.logs.append(log)

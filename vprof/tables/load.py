@@ -79,6 +79,7 @@ class Load:
     peak_tokens_per_s_per_request: float | None = field(default=None, metadata=NOT_IN_JSON)
     engines: int = field(default=1, metadata=NOT_IN_JSON)  # that are summed in it
     windows: int = field(default=0, metadata=NOT_IN_JSON)  # the stats lines that its rates are from
+    rate_error: float = field(default=0, metadata=NOT_IN_JSON)  # their standard error, as a share of the rate
     states: tuple[EngineState, ...] = field(default=(), metadata=NOT_IN_JSON)  # as /metrics showed them
     note: str | None = field(default=None, metadata=NOT_IN_JSON)  # on what the figures cover, as sentences
 

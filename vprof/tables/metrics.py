@@ -51,7 +51,8 @@ class MetricsPage:
 
     def may_follow(self, earlier: "MetricsPage") -> bool:
         """Whether it can be a later page of the same server, with no restart between."""
-        if self.started_s and earlier.started_s and abs(self.started_s - earlier.started_s) > _SAME_START_S:
+        # With several API servers a page has no start, and then no page of that server has.
+        if abs((self.started_s or 0) - (earlier.started_s or 0)) > _SAME_START_S:
             return False
         before, after = earlier.counters, self.counters
         both = before.index.intersection(after.index)

@@ -8,7 +8,7 @@ import pandas as pd
 
 from vprof import thresholds
 from vprof.errors import VprofError
-from vprof.loads.choice import are_like_concurrencies, are_like_loads, are_of_several_servers, heaviness
+from vprof.loads.choice import are_like_concurrencies, are_like_loads, are_of_several_servers, heaviness, offered
 from vprof.phrases import counted, listed, step_noun
 from vprof.result import known
 from vprof.run.loaded import LoadedRun
@@ -67,8 +67,8 @@ def shared_loads(runs: Sequence[LoadedRun]) -> list[list[Load]]:
         count, are_offline = len(run.measured), not all(load.is_of_requests for load in run.measured)
         if are_of_several_servers(run.measured) or (count > 1 and are_offline):
             raise VprofError(
-                f"{run.label}: holds {count} benchmark results that may be of several servers, and a run is one. Name "
-                "the files."
+                f"{run.label}: holds {count} benchmark results that may be of several servers, and a run is one. Give "
+                "one server's, in files of their own."
             )
     if not all(run.measured for run in runs):
         return []
@@ -175,7 +175,7 @@ def bench_differences(runs: Sequence[Comparable]) -> list[str]:
     benches = [run.bench for run in runs if run.bench]
     unlike = [] if all(are_like_concurrencies(benches[0], bench) for bench in benches) else benches
     return [
-        *differ("loads", [f"{bench.concurrency} concurrent" for bench in unlike if bench.concurrency]),
+        *differ("loads", [f"{offered(bench)} concurrent" for bench in unlike if offered(bench)]),
         *differ("loads", [_pace_words(bench) for bench in benches if bench.seconds and bench.is_a_benchmark]),
         *differ("benchmarks", [bench.kind for bench in benches]),
         *_length_differences("input tokens", [bench.input_tokens for bench in benches]),

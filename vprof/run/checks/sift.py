@@ -12,7 +12,7 @@ from typing import Any
 
 from vprof.deployment import Deployment
 from vprof.errors import VprofError
-from vprof.loads import interference
+from vprof.loads.of_benchmarks import completed
 from vprof.loads.of_metrics import metrics_loads
 from vprof.log.arguments import Arguments
 from vprof.log.run_log import RunLog
@@ -49,7 +49,7 @@ class Sifted:
     @cached_property
     def measured(self) -> list[Load]:
         """The loads of the benchmarks and the /metrics pages."""
-        benches = [replace(bench, interference=interference.of_benchmark(bench)) for bench in self.documents.benches]
+        benches = [completed(bench) for bench in self.documents.benches]
         return benches + metrics_loads(self.documents.pages)
 
     @property

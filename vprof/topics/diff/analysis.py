@@ -25,7 +25,7 @@ from vprof.topics.comparable import (
 from vprof.topics.diff.changes import FAILURES, Change, bench_change, log_changes, step_change
 from vprof.topics.diff.gate import Gate, Limit, judge_changes
 from vprof.topics.diff.kernels import NO_KERNELS, ByCall, call_for_call, kernels_by_call, kernels_in_steps
-from vprof.topics.diff.requests import RequestsDiff, diff_requests, requests_changes
+from vprof.topics.diff.requests import RequestsDiff, diff_requests, logged_pairs, requests_changes, unpaired_loads
 from vprof.topics.diff.serving import ServingDiff, diff_serving
 from vprof.topics.diff.starts import StartupDiff, diff_startup
 from vprof.topics.kernels.analysis import shares_of
@@ -84,7 +84,8 @@ def analyse_diff(before: LoadedRun, after: LoadedRun, limit: Limit | None = None
     if all(run.bench and run.bench.is_a_benchmark and run.bench.requests != 0 for run in runs):
         measured["benchmark"] = bench_timings(runs)
         changes.append(bench_change(runs, measured["benchmark"], load_words(slowest[0]) if len(pairs) > 1 else None))
-    requests = diff_requests(pairs)
+    requests = diff_requests(pairs if pairs or serving else logged_pairs(before.logged, after.logged))
+    unpaired = unpaired_loads(before.measured, pairs)
     changes += requests_changes(requests, " ".join(bench_differences(runs)) or None)
     if not measured and not requests and kernels.empty and not serving and not (startup and len(startup.phases)):
         raise _nothing_in_common(before, after)
@@ -107,9 +108,9 @@ def analyse_diff(before: LoadedRun, after: LoadedRun, limit: Limit | None = None
             for change in changes
             if not change.unlike and change.subject != FAILURES
         },
-        gate=judge_changes(changes, limit) if limit else None,
+        gate=judge_changes(changes, limit, unpaired) if limit else None,
         simulated=any(run.simulated for run in runs),
-        warnings=warnings,
+        warnings=[*warnings, *filter(None, [unpaired])],
     )
 
 

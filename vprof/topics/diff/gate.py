@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
+from vprof import thresholds
 from vprof.errors import VprofError
 from vprof.phrases import listed
 from vprof.result import NOT_IN_JSON, Result
@@ -54,7 +55,8 @@ def limit_from(fail_above: float | None, judge: str | Iterable[str] | None) -> L
     return Limit(fail_above, tuple(dict.fromkeys(names)))
 
 
-def judge_changes(changes: Sequence[Change], limit: Limit) -> Gate:
+def judge_changes(changes: Sequence[Change], limit: Limit, unpaired: str | None = None) -> Gate:
+    """`unpaired` is a sentence on the loads that only the earlier run measured."""
     timed = {change.subject: change for change in changes}
     names = list(limit.chosen or timed)
     # A benchmark's figures leave out the requests that failed, so none of them is judged without those.
@@ -66,6 +68,8 @@ def judge_changes(changes: Sequence[Change], limit: Limit) -> Gate:
         else Verdict(name, "undecided", f"{name} is not judged: it was not timed in both runs.")
         for name in names
     ]
+    if unpaired and set(names) & {FAILURES, *_OF_REQUESTS}:
+        verdicts.append(Verdict("loads", "undecided", f"Not all loads are judged. {unpaired}", is_suspect=True))
     # That no more requests failed does not show that they are as fast.
     outcomes = {
         verdict.outcome
@@ -101,9 +105,10 @@ def _verdict_on_failures(points: float, at: str, limit: float) -> Verdict:
     if points <= 0:
         return Verdict(FAILURES, "passed", "failures did not rise.", True)
     rise = f"failures rose by {points:.1f}% of the requests{at}"
-    if points <= limit:
-        return Verdict(FAILURES, "passed", f"{rise}, which is within the limit.")
-    return Verdict(FAILURES, "failed", f"{rise}: over --fail-above {limit:g}.")
+    most = min(limit, thresholds.MORE_FAILURES_PERCENT)
+    if points <= most:
+        return Verdict(FAILURES, "passed", f"{rise}, which is within the {most:g}% that passes.")
+    return Verdict(FAILURES, "failed", f"{rise}: over the {most:g}% that passes.")
 
 
 def _verdict_under_a_profiler(change: Change, unprofiled: Unprofiled, limit: float) -> Verdict:

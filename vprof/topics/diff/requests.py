@@ -8,14 +8,16 @@ from typing import NamedTuple
 import pandas as pd
 
 from vprof import thresholds
+from vprof.loads.choice import are_like_loads
 from vprof.result import Result, known
 from vprof.tables.latency import Latency
 from vprof.tables.load import Load
 from vprof.topics.diff.changes import FAILURES, Change
-from vprof.topics.requests.words import load_names
+from vprof.topics.requests.words import load_names, load_words
 
 _COLUMNS = {"load": object, "subject": object, **dict.fromkeys(("before", "after", "change", "noise"), float)}
 _P99_OVER_MEDIAN = 2.33  # standard deviations, if the times were normal
+_MOST_NAMED = 4
 _BENCHYS_RUNS = 3  # its default, as its table does not say
 
 
@@ -46,7 +48,7 @@ def _first_token(load: Load) -> _Figure | None:
 
 def _time_per_token(load: Load) -> _Figure | None:
     rate = load.tokens_per_s_per_request
-    return _Figure(1000 / rate, 0 if load.tpot_ms.buckets else _relative_error(load.tpot_ms, load)) if rate else None
+    return _Figure(1000 / rate, load.rate_error or _relative_error(load.tpot_ms, load)) if rate else None
 
 
 def _long_gap(load: Load) -> _Figure | None:
@@ -78,14 +80,39 @@ def diff_requests(pairs: Sequence[Sequence[Load]]) -> RequestsDiff | None:
     return RequestsDiff(pd.DataFrame(rows, columns=list(_COLUMNS)).astype(_COLUMNS)) if rows else None
 
 
+def logged_pairs(before: Sequence[Load], after: Sequence[Load]) -> list[list[Load]]:
+    """For logs too busy to have windows of steady decoding: the loads that each served for several windows."""
+    old, new = ([load for load in own if load.windows >= thresholds.FEW_STEPS] for own in (before, after))
+    return [[one, other] for one in old for other in new if one.running == other.running]
+
+
+def unpaired_loads(before: Sequence[Load], pairs: Sequence[Sequence[Load]]) -> str | None:
+    """A sweep that died halfway, or whose answers were cut short, must not pass on the loads that are left."""
+    left = [load for load in before if load.is_a_benchmark and not any(are_like_loads(load, old) for old, _ in pairs)]
+    if not pairs or not left:
+        return None
+    names = list(dict.fromkeys(load_words(load) or load.label for load in left))
+    more = f"; and {len(names) - _MOST_NAMED} more" * (len(names) > _MOST_NAMED)
+    return f"The later run has no like load for: {'; '.join(names[:_MOST_NAMED])}{more}."
+
+
 def requests_changes(diff: RequestsDiff | None, unlike: str | None) -> list[Change]:
-    """For each subject the load at which it got worst, and first any at which that is beyond the noise."""
+    """For each subject the load at which it got worst, and first any at which that is beyond the noise.
+
+    More requests failing is a change for the worse even under another load.
+    """
     if diff is None:
         return []
     measures = diff.measures.assign(is_real=diff.measures["change"] > diff.measures["noise"].fillna(0))
     worst = measures.sort_values(["is_real", "change"], kind="stable").groupby("subject").tail(1).sort_index()
     several = measures["load"].nunique() > 1
     return [
-        Change(row.subject, row.change, known(row.noise), unlike=unlike, load=row.load if several else None)
+        Change(
+            row.subject,
+            row.change,
+            known(row.noise),
+            unlike=None if row.subject == FAILURES else unlike,
+            load=row.load if several else None,
+        )
         for row in worst.itertuples()
     ]

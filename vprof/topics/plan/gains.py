@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from vprof import thresholds
 from vprof.finding import Finding, gain_percent
+from vprof.loads.choice import has_had_more_requests
 from vprof.phrases import figure
 from vprof.run.loaded import LoadedRun
 from vprof.topics.ceiling.advice import Outlook
@@ -79,10 +80,11 @@ def _outlook(planner: Planner) -> Outlook:
         return outcome if outcome and outcome.fits is not False and outcome.gain_percent is not None else None
 
     setup, expected = planner.setup, expected_of(planner.run)
+    was_tried = has_had_more_requests([*planner.run.measured, *planner.run.logged], setup.batch * setup.holding.dp)
     return Outlook(
         is_normal=expected is not None and expected.verdict in ("normal", "above"),
         smaller_weights=_weights_words(option(smaller_weights(setup)[::-1])),
-        batching=_batching_words(option(more_requests(setup))),
+        batching="" if was_tried else _batching_words(option(more_requests(setup))),
         speculation=_speculation_words(option(speculation(setup)) if not setup.draft_tokens else None, planner),
     )
 

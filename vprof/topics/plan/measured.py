@@ -198,7 +198,11 @@ def _of_load(load: Load, setup: Setup) -> Measurement | str:
 
     steps_a_prompt = math.ceil((load.input_tokens or 0) / thresholds.PROMPT_TOKENS_IN_A_STEP)
     share_with_prompts = (setup.batch - 1) * steps_a_prompt * (setup.acceptance or 1) / (load.output_tokens or math.inf)
-    if share_with_prompts > (thresholds.STEPS_WITH_PROMPTS if gap_ms else thresholds.FEW_STEPS_WITH_PROMPTS):
+    # Where only some of llama-benchy's requests decoded together, the others' prompts were being read meanwhile.
+    is_staggered = load.kind == "llama-benchy" and batch_of(load) != load.concurrency
+    if is_staggered or share_with_prompts > (
+        thresholds.STEPS_WITH_PROMPTS if gap_ms else thresholds.FEW_STEPS_WITH_PROMPTS
+    ):
         return f"In {load.title}, many steps also worked on prompts, so it does not show a decode step's time."
     if gap_ms and setup.draft_tokens:
         acceptance = setup.acceptance or min(max(gap_ms / token_ms, 1), 1 + setup.draft_tokens)

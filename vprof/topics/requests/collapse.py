@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from vprof import thresholds
 from vprof.finding import Finding
-from vprof.loads.choice import are_of_several_servers, at_once, sweeps_of
+from vprof.loads.choice import are_of_several_servers, at_once, offered, sweeps_of
 from vprof.loads.slow_windows import against_lighter_loads
 from vprof.phrases import counted, figure
 from vprof.run.loaded import LoadedRun
@@ -54,7 +54,7 @@ def _in_the_benchmarks(run: LoadedRun) -> Iterator[_Fall]:
         load
         for load in run.measured
         if load.is_a_benchmark
-        and load.concurrency
+        and offered(load)
         and not load.request_rate
         and (load.failed_share or 0) < thresholds.FAILING_SHARE
     ]

@@ -94,8 +94,9 @@ def _words(run: LoadedRun, load: Load, found: Interference) -> str:
 
 def _remedy(run: LoadedRun, load: Load, found: Interference) -> tuple[str, dict[str, object]]:
     """A step takes a usual gap, and more in proportion to its prompt tokens. Each further step delays the prompt."""
-    chunk = min(found.prompt_tokens_a_step or math.inf, run.deployment.max_num_batched_tokens or math.inf)
-    if not found.long_gap_ms or chunk == math.inf:
+    budget = run.deployment.max_num_batched_tokens
+    chunk = min(found.prompt_tokens_a_step or math.inf, budget or math.inf)
+    if not found.long_gap_ms or chunk > (budget or thresholds.LARGEST_DEFAULT_CHUNK):
         trade = "A lower --max-num-batched-tokens shortens each pause, and delays the first token of a long prompt."
         return f"{trade} {_SAME_WORK}", {}
     new_budget = max(2 ** round(math.log2(max(chunk / thresholds.SMALLER_CHUNK, 1))), _least_budget(run, load, found))
@@ -104,13 +105,14 @@ def _remedy(run: LoadedRun, load: Load, found: Interference) -> tuple[str, dict[
         size = f"Such a pause holds only about {chunk:,.0f} prompt tokens"
         return f"{size}, so a lower --max-num-batched-tokens has little to give. {_FEWER_PROMPTS}", {}
     new_gap_ms = found.usual_gap_ms + (found.long_gap_ms - found.usual_gap_ms) * new_chunk / chunk
-    prompt = max(load.input_tokens or 0, chunk)
-    later_ms = found.usual_gap_ms * (math.ceil(prompt / new_chunk) - math.ceil(prompt / chunk))
+    read_together = max(load.input_tokens or 0, chunk)  # one long prompt, or several that came at once
+    later_ms = found.usual_gap_ms * (math.ceil(read_together / new_chunk) - math.ceil(read_together / chunk))
+    may_be_lower_now = not budget and new_budget >= thresholds.PROMPT_TOKENS_IN_A_STEP
     fix = (
-        f"Read prompts in smaller pieces:\n  --max-num-batched-tokens {new_budget}\n"
-        f"Pauses of {milliseconds(found.long_gap_ms)} then fall to about {milliseconds(new_gap_ms)}. In return, a "
-        f"prompt of about {prompt:,.0f} tokens gets its first token {milliseconds(later_ms)} later, or more. "
-        f"{_SAME_WORK}"
+        f"Read prompts in smaller pieces{', if your setting is above this' * may_be_lower_now}:\n"
+        f"  --max-num-batched-tokens {new_budget}\n"
+        f"Pauses of {milliseconds(found.long_gap_ms)} then fall to about {milliseconds(new_gap_ms)}. In return, those "
+        f"prompts get their first token {milliseconds(later_ms)} later, or more. {_SAME_WORK}"
     )
     predicted = {"predicted_gap_ms": new_gap_ms, "predicted_ttft_rise_ms": later_ms}
     return fix, {"advised_max_num_batched_tokens": new_budget, **predicted}

@@ -6,7 +6,7 @@ from typing import Literal
 import pandas as pd
 
 from vprof import thresholds
-from vprof.loads.choice import is_held_back
+from vprof.loads.choice import is_held_back, was_sent_at_once
 from vprof.log.arguments import Arguments
 from vprof.phrases import counted
 from vprof.run.loaded import LoadedRun, once_per_run
@@ -59,7 +59,7 @@ def waited_load(run: LoadedRun) -> Load | None:
     if timed:
         return max(timed, key=lambda load: load.queue_ms.mean or 0)
     held_back = [load for load in run.measured if load.queue_ms.mean is None and is_held_back(load)]
-    return max(held_back, key=lambda load: load.ttft_ms.mean or 0, default=None)
+    return max(held_back, key=lambda load: (not was_sent_at_once(load), load.ttft_ms.mean or 0), default=None)
 
 
 def _has_long_queue_times(load: Load) -> bool:
@@ -76,10 +76,8 @@ def queue_of(run: LoadedRun) -> Queue | None:
 def _in_the_metrics(load: Load) -> Queue | None:
     states = pd.DataFrame(load.states, columns=EngineState._fields)
     queued, reads = _are_queued(states), max(len(states) // load.engines, 1)
-    # Requests that were timed, and hardly waited, say more than a glance at the queue.
-    is_brief = load.queue_ms.mean is not None and load.queue_ms.mean < thresholds.LONG_QUEUE_MS and reads > 1
-    is_lasting = queued.mean() > thresholds.QUEUED_WINDOWS_SHARE and not (is_brief and _has_been_served(load))
-    if not (is_lasting or (queued.any() and _has_long_queue_times(load))):
+    is_seen = queued.mean() > thresholds.QUEUED_WINDOWS_SHARE and not _is_a_chance_glance(load, reads)
+    if not (is_seen or (queued.any() and _has_long_queue_times(load))):
         return None
     gaps = load.itl_ms.count
     uncached_share = 1 - (load.prefix_cache_hit_percent or 0) / 100
@@ -91,9 +89,14 @@ def _in_the_metrics(load: Load) -> Queue | None:
     return Queue(when, states[queued], states["running"].max(), steps and prompt_tokens / steps, load.preemptions or 0)
 
 
-def _has_been_served(load: Load) -> bool:
-    """Whether enough requests ended for their times to be those of the queue that is there now."""
-    return (load.requests or 0) > (load.waiting or 0) + (load.concurrency or 0)
+def _is_a_chance_glance(load: Load, reads: int) -> bool:
+    """Requests that were timed, and hardly waited, say more than a look at the queue."""
+    waiting = load.waiting or 0
+    if reads == 1:  # its times are of the server's whole life, so they cannot rule out a long queue now
+        return waiting < max(thresholds.QUEUE_SEEN_BY_A_CLIENT, max(state.running for state in load.states))
+    is_brief = load.queue_ms.mean is not None and load.queue_ms.mean < thresholds.LONG_QUEUE_MS
+    # Those that ended first may have come before there was a queue.
+    return is_brief and (load.requests or 0) > waiting + (load.concurrency or 0)
 
 
 def _in_the_log(run: LoadedRun) -> Queue | None:

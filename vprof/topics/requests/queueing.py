@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from vprof import thresholds
 from vprof.finding import Finding, Kind
-from vprof.loads.choice import awaiting_a_first_token, batch_of
+from vprof.loads.choice import awaiting_a_first_token, batch_of, was_sent_at_once
 from vprof.phrases import capitalised, counted, figure, milliseconds
 from vprof.run.loaded import LoadedRun
 from vprof.tables.load import Load
@@ -38,14 +38,10 @@ def queueing(run: LoadedRun) -> Finding | None:
     else:
         return None
     times = {"queue_ms": load.queue_ms.mean, "ttft_ms": load.ttft_ms.mean} if load else {}
-    by_design = not queue and load is not None and _was_sent_at_once(load)
+    by_design = not queue and load is not None and was_sent_at_once(load)
     evidence = {"cause": told.cause, **told.evidence, **times}
     kind: Kind = "note" if by_design else "slow"
     return Finding("queueing", kind, told.text, told.fix, told.gain_percent, evidence=evidence, gains_in_all=True)
-
-
-def _was_sent_at_once(load: Load) -> bool:
-    return load.kind == "serve" and not load.request_rate and load.sent <= (load.concurrency or math.inf)
 
 
 def _seen_by_the_server(run: LoadedRun, queue: Queue, load: Load | None) -> _Told:
@@ -89,7 +85,8 @@ def _at_the_cap(run: LoadedRun, queue: Queue, load: Load | None, seen: str, evid
     opening = f"Requests queue at --max-num-seqs {cap}."
     if not stated:
         opening = f"Requests queue at a limit of {cap:,} running, which is most likely --max-num-seqs {cap}."
-    fix = f"Raise it:\n  --max-num-seqs {new_cap}\n"
+    lead = "Raise it" if stated else f"If the server's command has --max-num-seqs {cap}, raise it"
+    fix = f"{lead}:\n  --max-num-seqs {new_cap}\n"
     first_ms = _unqueued_first_token_ms(load) if new_cap >= in_flight.median() else None
     if new_cap < in_flight.median():
         fix += "The KV cache has room for no more than that, so a shorter queue will remain."
@@ -119,7 +116,7 @@ def _rates_words(run: LoadedRun, before: int, after: int) -> str:
                 f"With {after:,} running, vprof plan expects decoding to give {each * after / before - 1:+.0%} "
                 f"tokens/s in all, and {each - 1:+.0%} for each request."
             )
-    return "Each request then decodes more slowly, as more share a step."
+    return "Each request then decodes more slowly, as more share a step, so the total stays under that bound."
 
 
 def _by_its_times(run: LoadedRun, load: Load) -> _Told:
@@ -145,7 +142,7 @@ def _seen_by_a_client(run: LoadedRun, load: Load) -> _Told:
         f"{milliseconds(load.ttft_ms.mean or 0)} on average, and {figure(awaiting)} requests wait for one while "
         f"{figure(running)} decode."
     )
-    if _was_sent_at_once(load):
+    if was_sent_at_once(load):
         text += f" It sent all {load.sent:,} at once, so some of that is its own doing."
     wanted = load.concurrency or next_power_of_two(awaiting + running)
     fix = (
@@ -153,7 +150,7 @@ def _seen_by_a_client(run: LoadedRun, load: Load) -> _Told:
         f"{wanted:,}. If not, its KV cache is full, or prompts come faster than it reads them. To tell which, add its "
         f"log, or ask it while the benchmark runs:\n{ASK_THE_SERVER}"
     )
-    if _was_sent_at_once(load):
+    if was_sent_at_once(load):
         fix = (
             "To measure what users would see, set --request-rate, or a --max-concurrency well below --num-prompts. To "
             f"learn whether --max-num-seqs or the KV cache held them, ask the server meanwhile:\n{ASK_THE_SERVER}"

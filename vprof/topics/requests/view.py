@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import pandas as pd
 
+from vprof.loads.choice import are_of_several_servers, offered
 from vprof.phrases import capitalised, counted, figure, listed
 from vprof.render.blocks import Block, Column, Heading, Table, Text
 from vprof.render.display import shows
@@ -63,6 +64,8 @@ def requests_brief(loads: Sequence[Load], main: Load | None) -> list[Block]:
         if shown
         else []
     )
+    if len(loads) > 1 and are_of_several_servers(loads) and not shown:
+        blocks.append(Text("Results of one load differ too much to be one server's, so none stands for the run."))
     if len(loads) > 1:
         blocks += [
             Text(f"{counted(len(loads), 'load')} were measured: see vprof requests.", "muted" if shown else "strong")
@@ -76,7 +79,7 @@ def _rate_words(load: Load) -> str:
     rates = streaming_words(each, in_all) if each or in_all else "No rate of decoding"
     if load.failed and not (load.requests or each or in_all):
         rates = "No request succeeded"
-    if load.running and not (load.is_a_benchmark and load.concurrency) and load.kind != "log":
+    if load.running and not (load.is_a_benchmark and offered(load)) and load.kind != "log":
         rates += f", with {figure(load.running)} decoding at once"
         rates += f" and {load.waiting:,.0f} waiting" if (load.waiting or 0) >= 1 else ""
     where = f"{load.label} ({asked})" if (asked := load_words(load)) else load.label

@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Sequence
-from pathlib import PurePath
+from itertools import takewhile
 
+from vprof.loads.choice import offered
 from vprof.phrases import figure, milliseconds
 from vprof.tables.latency import Latency
 from vprof.tables.load import Load
@@ -40,8 +41,8 @@ def time_words(latency: Latency, statistic: str) -> str | None:
 def load_words(load: Load) -> str | None:
     """What was asked of the server."""
     parts = [load.name]
-    if load.is_a_benchmark and load.concurrency:
-        parts.append(f"{load.concurrency:,} at once")
+    if load.is_a_benchmark and (requests := offered(load)):
+        parts.append(f"{requests:,} at once")
     if load.request_rate:
         parts.append(f"{load.request_rate:g} requests/s")
     return ", ".join(filter(None, parts)) or None
@@ -51,14 +52,18 @@ def in_reading_order(loads: Sequence[Load]) -> list[Load]:
     """A file's own order stands. Files of one load each are sorted by it, as their names put 16 before 2."""
     if len({load.label for load in loads}) < len(loads):
         return list(loads)
-    return sorted(loads, key=lambda load: (load.kind, load.concurrency or 0, load.request_rate or math.inf))
+    return sorted(loads, key=lambda load: (load.kind, offered(load) or 0, load.request_rate or math.inf))
 
 
 def load_names(loads: Sequence[Load]) -> list[str]:
     """Short, and each unlike the others."""
     names = [load_words(load) or source_of(load) for load in loads]
     if len(set(names)) < len(names) and len({load.label for load in loads}) > 1:
-        names = [", ".join(filter(None, [PurePath(load.label).name, load_words(load)])) for load in loads]
+        # Without the folders that they all share.
+        paths = zip(*(load.label.split("/")[:-1] for load in loads), strict=False)
+        folders = "/".join(parts[0] for parts in takewhile(lambda parts: len(set(parts)) == 1, paths))
+        files = [load.label.replace(f"{folders}/", "") if folders else load.label for load in loads]
+        names = [", ".join(filter(None, [file, load_words(load)])) for file, load in zip(files, loads, strict=True)]
     if len(set(names)) < len(names):
         names = [f"{number}: {name}" for number, name in enumerate(names, 1)]
     return names
