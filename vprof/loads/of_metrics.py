@@ -208,17 +208,16 @@ def _with_figures(load: Load, counts: _Counts, totals: _Counts) -> Load:
 def _with_rates(load: Load, counts: _Counts) -> Load:
     tokens, prompt_tokens, seconds = _generated(counts), counts.of("prompt_tokens"), load.seconds
     later_tokens, gaps_s = tokens - (counts.of(f"{_FIRSTS}_count") or 0), counts.of(f"{_GAPS}_sum")
-    hit_percent = counts.ratio("prefix_cache_hits", "prefix_cache_queries", 100)
+    load = replace(load, prefix_cache_hit_percent=counts.ratio("prefix_cache_hits", "prefix_cache_queries", 100))
     computed = counts.of("request_prefill_kv_computed_tokens_sum")
-    computed = computed or _uncached(counts.of("request_prompt_tokens_sum"), hit_percent)
+    computed = computed or (counts.of("request_prompt_tokens_sum") or 0) * load.uncached_share
     prefill_s = counts.of("request_prefill_time_seconds_sum")
     return replace(
         load,
         tokens_per_s=tokens / seconds if tokens and seconds else None,
         tokens_per_s_per_request=later_tokens / gaps_s if later_tokens > 0 and gaps_s else None,
-        prompt_tokens_per_s=_uncached(prompt_tokens, hit_percent) / seconds if prompt_tokens and seconds else None,
+        prompt_tokens_per_s=prompt_tokens * load.uncached_share / seconds if prompt_tokens and seconds else None,
         prefill_tokens_per_s=computed / prefill_s if computed and prefill_s else None,
-        prefix_cache_hit_percent=hit_percent,
     )
 
 
@@ -233,10 +232,6 @@ def _succeeded(counts: _Counts) -> int | None:
         return round(sum(count for reason, count in by_reason.items() if reason not in ("abort", "error")))
     ended = counts.of("e2e_request_latency_seconds_count")
     return None if ended is None else round(ended)
-
-
-def _uncached(prompt_tokens: float | None, hit_percent: float | None) -> float:
-    return (prompt_tokens or 0) * (1 - (hit_percent or 0) / 100)
 
 
 def _running(load: Load, counts: _Counts) -> float | None:
@@ -278,7 +273,7 @@ def _interference(load: Load, counts: _Counts) -> Interference | None:
     unqueued_s = (counts.of(f"{_FIRSTS}_sum") or 0) - (counts.of("request_queue_time_seconds_sum") or 0)
     prompts_s = max(counts.of("request_prefill_time_seconds_sum") or 0, unqueued_s)
     engines_busy_s = gaps_s / max((load.running or 1) / load.engines, 1)
-    prompt_tokens = _uncached(counts.of("prompt_tokens"), load.prefix_cache_hit_percent)
+    prompt_tokens = (counts.of("prompt_tokens") or 0) * load.uncached_share
     found = interference.with_the_prompts(found, 1000 * engines_busy_s, 1000 * prompts_s, prompt_tokens)
     return replace(
         found,

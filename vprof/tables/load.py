@@ -104,6 +104,11 @@ class Load:
         return self.failed / self.sent if self.failed is not None and self.sent else None
 
     @property
+    def uncached_share(self) -> float:
+        """Of the prompts' tokens, those that had to be read."""
+        return 1 - (self.prefix_cache_hit_percent or 0) / 100
+
+    @property
     def context(self) -> float | None:
         """The tokens in a request halfway through its answer."""
         return self.input_tokens + self.output_tokens / 2 if self.input_tokens and self.output_tokens else None

@@ -11,7 +11,7 @@ from vprof.tables.load import Load
 from vprof.trace.unprofiled import Range
 
 FROM_THE_FLAG, FROM_THE_TRACE = "--rate", "the trace"
-FROM_A_BENCHMARK, FROM_THE_METRICS, FROM_THE_LOG = "the benchmark", "the server's metrics", "the log"
+FROM_A_BENCHMARK, FROM_THE_METRICS, FROM_THE_LOG = "the benchmark", "the server", "the log"
 
 
 @dataclass(frozen=True)

@@ -150,7 +150,7 @@ def _with_the_flag(run: LoadedRun, served: Evidence) -> Evidence:
         return served
     given_ms = given.measurements[0].step_ms
     if served.step_ms and not _are_alike(served.step_ms, given_ms):
-        reason = f"--rate is not calibrated on, as {served.source} timed the server's decoding itself, at another rate."
+        reason = f"--rate is not calibrated on, as {served.source} timed the decoding itself, at another rate."
         return replace(served, set_aside=[*served.set_aside, reason], given_step_ms=given_ms)
     others = [measured for measured in served.measurements if measured.setup != served.setup]
     return replace(given, measurements=[*given.measurements, *others])

@@ -80,8 +80,7 @@ def _in_the_metrics(load: Load) -> Queue | None:
     if not (is_seen or (queued.any() and _has_long_queue_times(load))):
         return None
     gaps = load.itl_ms.count
-    uncached_share = 1 - (load.prefix_cache_hit_percent or 0) / 100
-    prompt_tokens = load.ttft_ms.count * (load.input_tokens or 0) * uncached_share
+    prompt_tokens = load.ttft_ms.count * (load.input_tokens or 0) * load.uncached_share
     if load.prompt_tokens_per_s and load.seconds:
         prompt_tokens = load.prompt_tokens_per_s * load.seconds
     steps = gaps / (load.running / load.engines) if gaps and load.running else None

@@ -102,8 +102,7 @@ def _at_the_cap(run: LoadedRun, queue: Queue, load: Load | None, seen: str, evid
 def _unqueued_first_token_ms(load: Load | None) -> float | None:
     if not (load and load.input_tokens and load.prefill_tokens_per_s):
         return None
-    uncached = load.input_tokens * (1 - (load.prefix_cache_hit_percent or 0) / 100)
-    return 1000 * uncached / load.prefill_tokens_per_s
+    return 1000 * load.input_tokens * load.uncached_share / load.prefill_tokens_per_s
 
 
 def _rates_words(run: LoadedRun, before: int, after: int) -> str:
