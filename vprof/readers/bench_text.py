@@ -50,9 +50,11 @@ _KEYS = {
         }.items()
     },
 }
+# Only a line with one of these begins a block, or says something of the next. A server's log has millions of others.
+_OUTSIDE_A_BLOCK = ("Benchmark", "Successful", "concurrency", "Traffic", "model", "prompts", "Error ")
 _SETTINGS = ("max_concurrency", "request_rate")  # which are printed above the block too
 _POSITIONS = "spec_decode_per_position_acceptance_rates"
-_FIGURE = re.compile(
+_FIGURE = (  # compiled when first used, as few runs have such a block
     rf"(?<!peak )\b({'|'.join(map(re.escape, _KEYS))}|position \d{{1,3}}):[ *|]*"
     r"(-?\d[\d,]*(?:\.\d+)?(?![\w.])|inf\b|none\b)"
 )
@@ -107,8 +109,10 @@ class _Blocks:
         self._doubtful_key: str | None = None
 
     def add(self, number: int, line: str) -> Iterator[Load]:
+        if self._result is None and not any(word in line for word in _OUTSIDE_A_BLOCK):
+            return
         words = " ".join(line[-_LONGEST_FIGURE:].lower().split())
-        figure = _FIGURE.search(words) if ":" in words else None
+        figure = re.search(_FIGURE, words) if ":" in words else None
         key = _KEYS.get(figure[1], _POSITIONS) if figure else None
         if _TITLE.lower() in words or (key == "completed" and (self._result is None or key in self._result)):
             yield from self.finish(is_whole=False)
