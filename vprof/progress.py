@@ -35,7 +35,7 @@ class _StatusLine:
     """The one line of a terminal that all tasks share. It is erased when they end."""
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._live: Live | None = None
 
     def show(self, text: str) -> None:
@@ -62,14 +62,19 @@ class _StatusLine:
                 self._live.stop()
                 self._live = None
 
+    def replace_with(self, text: str) -> None:
+        """Under one lock, or a task could show itself again in between, and the text would run on from it."""
+        with self._lock:
+            self.erase()
+            print(text, file=sys.stderr)
+
 
 _tasks: list[Task] = []
 _status = _StatusLine()
 
 
 def warn(message: str) -> None:
-    _status.erase()
-    print(f"vprof: {printable(message)}", file=sys.stderr)
+    _status.replace_with(f"vprof: {printable(message)}")
 
 
 @contextmanager

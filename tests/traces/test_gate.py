@@ -146,7 +146,7 @@ def test_the_noise_of_speculation_includes_that_of_acceptance(run):
 
 
 def bench(path, tokens_per_s, concurrency):
-    figures = {"completed": 4, "total_output_tokens": 400, "duration": 10, "mean_tpot_ms": 99}
+    figures = {"completed": 64, "total_output_tokens": 6400, "duration": 10, "mean_tpot_ms": 99}
     path.write_text(json.dumps({**figures, "output_throughput": tokens_per_s, "max_concurrency": concurrency}))
     return path
 
