@@ -30,7 +30,7 @@ class Deployment:
     is_moe: bool | None = None
 
     gpu: str | None = None
-    bandwidth_gb_s: float | None = None  # of one GPU's memory, where it was given and so outranks the GPU's name
+    bandwidth_gb_s: float | None = None  # of one GPU's memory, where it was given, or timed on a CPU
     nodes: int | None = None
     tp: int | None = None
     pp: int | None = None
@@ -69,3 +69,8 @@ class Deployment:
     def may_draft(self) -> bool:
         """Speculation is known to be on, or an acceptance length implies it."""
         return bool(self.speculative or self.draft_tokens or (self.acceptance_length or 1) > 1)
+
+
+def is_on_cpu(deployment: Deployment) -> bool:
+    """Only there does the plug-in time the memory."""
+    return deployment.is_from(Origin.PLUGIN, "bandwidth_gb_s")

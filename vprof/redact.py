@@ -2,6 +2,7 @@
 
 import re
 from functools import cache
+from typing import Any
 
 MASK = "***"
 
@@ -74,3 +75,22 @@ def redact(text: str) -> str:
     for pattern in _patterns():
         text = pattern.sub(rf"\1{MASK}", text)
     return text
+
+
+def without_secrets(value: Any, name: str = "") -> Any:
+    """A JSON value, with each text masked that is a secret by its key or holds one.
+
+    transformers, for one, saves the arguments that a model was loaded with, a `token` among them.
+    """
+    if isinstance(value, dict):
+        return {key: without_secrets(inner, str(key)) for key, inner in value.items()}
+    if isinstance(value, list):
+        return [without_secrets(inner, name) for inner in value]
+    if not isinstance(value, str):
+        return value
+    return MASK if _names_a_secret(name) and MASK in redact(f"{name}={value}") else redact(value)
+
+
+@cache
+def _names_a_secret(name: str) -> bool:
+    return MASK in redact(f"{name}=secret")

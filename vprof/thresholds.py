@@ -326,3 +326,13 @@ SILENT_COMPILE_S = 60  # a silence this long in the warm-up is more than a forwa
 FAST_DISK_GB_PER_S = 3  # a local NVMe drive
 FEW_GRAPH_SIZES = 8
 SMALLER_LARGEST_GRAPH = 32
+
+# What a capture of `vprof record` measured of itself.
+FEWEST_TIMED_STEPS = 8  # at one batch, with the profiler and without
+PROFILER_COSTS = 1.1  # times the step; below this, two timings of a busy machine can differ by chance
+LOAD_IN_THE_TRACE = 0.25  # of the steps at its commonest batch
+BUSY_GPU_PERCENT = 50
+FEWEST_CLOCK_SAMPLES = 2  # one may catch a GPU as it wakes
+LOW_CLOCK = 0.55  # of the usual; stuck Sparks are reported at 500 to 900 MHz of 2,400, and capped ones at 2,100
+USUAL_CLOCK = 0.8
+LOADED_BITS = (1.5, 34)  # for each parameter; outside these, a kernel keeps weights where they cannot be listed

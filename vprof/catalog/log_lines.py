@@ -290,6 +290,7 @@ FUNCTIONS = {
     "check_enough_kv_cache_memory": "kv_cache",
     "initialize_from_config": "kv_cache",
     "initialize_cache": "kv_cache",
+    "extend_kv_cache": "kv_cache",
     "compile_or_warm_up_model": "warmup",
     "capture_model": "graphs",
     "init_app_state": "server",

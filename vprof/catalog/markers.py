@@ -19,6 +19,7 @@ class Label:
     number: int | None = None  # the same on every rank
     speculative: bool = False
     decoding: int | None = None  # of the requests, those that are past their prompts
+    context: float | None = None  # tokens in a mean one of those
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,10 @@ class Marker:
 
 
 def context_length(name: str) -> float | None:
-    """The tokens in a mean decoding request, from the detailed form of a marker."""
+    """The tokens in a mean decoding request, from the plug-in or the detailed form of an engine's marker."""
+    if fields := plugin_fields(name, "step"):
+        requests, tokens = fields.get("generation_requests"), fields.get("generation_length")
+        return tokens / requests if requests and tokens else None
     match = _CONTEXT.search(name[:400]) if "sk" in name else None
     requests, tokens = (int(group) for group in match.groups() if group) if match else (0, 0)
     return tokens / requests if requests else None
@@ -59,6 +63,7 @@ def _counted(
 
 
 def _plugin(match: re.Match[str]) -> Label:
+    """A dummy pass has none of these fields, and so no requests."""
     fields = plugin_fields(match.string, "step") or {}
     keys = ("context_requests", "context_tokens", "generation_requests", "generation_tokens")
     prefilling, prompt_tokens, decoding, decode_tokens = (fields.get(key, 0) for key in keys)
@@ -88,7 +93,7 @@ def _marker(engine: str, source: str, pattern: str, read: Callable[[re.Match[str
     return Marker(engine, source, re.compile(pattern.replace("#", r"\d{1,15}")), read)
 
 
-PLUGIN = _marker("vLLM", "vprof's plug-in", f"{PLUGIN_PREFIX}step ", _plugin)
+PLUGIN = _marker("vLLM", "vprof's plug-in", f"{PLUGIN_PREFIX}(?:step|dummy) ", _plugin)
 MARKERS = (
     PLUGIN,
     _marker(

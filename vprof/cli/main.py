@@ -25,7 +25,7 @@ _STOPPED = (128 + signal.SIGINT, 128 + signal.SIGTERM)
 _OBJECTS_BETWEEN_COLLECTIONS = 200_000
 
 
-def _with_exit_codes(command: Callable[..., None]) -> Callable[..., None]:
+def with_exit_codes(command: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(command)
     def run(**given: Any) -> None:
         try:
@@ -61,7 +61,7 @@ _COMMANDS: tuple[Callable[..., None], ...] = (
     *(record.record, doctor.doctor, cache.cache),
 )
 for command in _COMMANDS:
-    app.command()(_with_exit_codes(command))
+    app.command()(with_exit_codes(command))
 
 
 def _print_version(asked: bool) -> None:
@@ -80,6 +80,10 @@ def _options(
 
 
 def main() -> None:
+    run_app(app)
+
+
+def run_app(program: typer.Typer) -> None:
     # Stopped like this, vprof still ends its nsys and removes what is half written.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
@@ -87,7 +91,7 @@ def main() -> None:
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     atexit.register(gc.freeze)
     try:
-        app(prog_name="vprof")
+        program(prog_name="vprof")
     except SystemExit as stop:
         if stop.code in _STOPPED and threading.active_count() > 1:
             # Python would wait for the threads that are still reading. The cache discards what they leave.

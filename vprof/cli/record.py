@@ -1,5 +1,6 @@
 """`vprof record`."""
 
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -15,6 +16,16 @@ def record(
     output: Annotated[
         Path | None, Option("--output", "-o", metavar="NAME", help="A new folder; by default vprof-DATE-TIME.")
     ] = None,
+    load: Annotated[
+        str | None, Option(metavar="N[,N]", help="Send requests, so many at once, and record those: --load 1,4.")
+    ] = None,
+    prompt_tokens: Annotated[int | None, Option(metavar="N", help="Of each prompt of --load; by default 256.")] = None,
+    reply_tokens: Annotated[int | None, Option(metavar="N", help="Of each reply to --load; by default 128.")] = None,
+    keep: Annotated[bool, Option("--keep", help="Leave the server running after the window, until Ctrl-C.")] = False,
+    again: Annotated[
+        Path | None, Option(metavar="NAME", help="Record another window of the server kept for this folder.")
+    ] = None,
+    experts: Annotated[bool, Option("--experts", help="Count the tokens routed to each expert of an MoE.")] = False,
     skip: Annotated[int | None, Option(metavar="N", help="Busy steps to let pass first; by default 20.")] = None,
     steps: Annotated[int | None, Option(metavar="N", help="Steps to record; by default 100.")] = None,
     seconds: Annotated[
@@ -27,34 +38,31 @@ def record(
     dry_run: Annotated[bool, Option("--dry-run", help="Run nothing: print the nsys command.")] = False,
     nsys: Annotated[Path | None, Option(metavar="PATH", help="The nsys to use; also VPROF_NSYS.")] = None,
 ) -> None:
-    """Run vLLM under nsys, record a window of steps, stop it, and summarize."""
-    from vprof.record import plan as planning
-    from vprof.record import session
-    from vprof.record.script import show_plan, write_script
+    """Run vLLM under nsys, record a window of steps, and summarize."""
+    from vprof.record.options import RecordOptions
+    from vprof.record.script import write_script
+    from vprof.record.terminal import say
+    from vprof.record.window import Window
 
-    window = planning.Window(skip, steps, seconds, startup)
+    window = Window(skip, steps, seconds, startup, load, prompt_tokens, reply_tokens)
+    options = RecordOptions(command or [], window, output, nsys, keep, experts, again, dry_run)
     if script:
-        if dry_run:
-            raise VprofError(
-                "--script runs nothing. To see the command, give --dry-run to the record.sh that it writes."
-            )
-        written = write_script(script, command or [], window, output, nsys)
-        print(written)
-        session.say(f"Mount {script} into the container at /vprof, and there run: /vprof/record.sh -- vllm serve MODEL")
+        print(write_script(script, options))
+        say(f"Mount {script} into the container at /vprof, and there run: /vprof/record.sh -- vllm serve MODEL")
         return
-    plan = planning.make_plan(command or [], window, output, nsys)
-    if dry_run:
-        show_plan(plan)
-        return
-    failure = session.record(plan)
+    summarize = [sys.executable, str(Path(__file__).with_name("record_end.py")), *[f"--nsys={nsys}"] * bool(nsys)]
+    outcome = options.carry_out("vprof record", summarize=summarize)
+    failures = [outcome.failure]
+    if files := outcome.unsummarized:
+        from vprof.cli.record_end import finish
 
-    from vprof.cli.record_end import finish
+        try:
+            finish(files.folder, files.host, nsys)
+        except VprofError as error:
+            failures.append(str(error))
+    if outcome.crash_log:
+        from vprof.cli.record_end import print_the_cause
 
-    try:
-        finish(plan.folder, plan.name, plan.report, plan.log, plan.nsys)
-    except VprofError as error:
-        raise VprofError(
-            " ".join(filter(None, [failure, f"The recording is in {plan.folder}.", str(error)]))
-        ) from error
-    if failure:
-        raise VprofError(failure)
+        print_the_cause(outcome.crash_log)
+    if any(failures):
+        raise VprofError(" ".join(filter(None, failures)))

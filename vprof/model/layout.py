@@ -41,6 +41,10 @@ class Weight:
     def op(self) -> str:
         return self.fused_as or self.matrix
 
+    def ways(self, tp: int, expert_ways: int) -> int:
+        """The ranks that it is split among."""
+        return expert_ways if self.part == Part.EXPERTS else min(tp, self.most_ways)
+
 
 @dataclass(frozen=True)
 class Cache:

@@ -32,7 +32,7 @@ class Shard:
     expert_ways: int  # ranks that a layer's experts are split among
 
     def ways(self, weight: Weight) -> int:
-        return self.expert_ways if weight.part == Part.EXPERTS else min(self.tp, weight.most_ways)
+        return weight.ways(self.tp, self.expert_ways)
 
     @cached_property
     def held_bytes(self) -> float:

@@ -1,7 +1,8 @@
-"""How many bytes each matrix takes: by --weights, the server's --quantization, the safetensors or the config."""
+"""How many bytes each matrix takes: by --weights, as loaded, by --quantization, the safetensors or the config."""
 
 import re
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from vprof import thresholds
@@ -14,10 +15,12 @@ from vprof.phrases import listed
 from vprof.tables.model import LAYER_NUMBER, Model
 
 _NOT_DECODING = re.compile(r"vision|visual|audio|multi_?modal|mm_projector|talker|(^|\.)mtp|nextn|\.g_idx$|tid2eid")
+_MATRIX = re.compile(r"weight(_packed)?$")
 # The first match decides. What is left, in a layer, goes with the MLP.
 _TENSOR_GROUPS = (
     (re.compile(r"(^|\.)(lm_head|head|output|embed_out)\.[a-z_0-9]*$"), Part.HEAD),
     (re.compile(r"embed_tokens|embeddings?\.|(^|\.)(embed|embed_in|wte|wpe)\."), Part.EMBEDDING),
+    (re.compile(r"\.experts\..*(shared_expert|gate\.)"), Part.MLP),  # vLLM may keep these inside its experts' module
     (re.compile(r"(^|\.)experts\.|moe\.(gate_up|gate|up|down)_proj|moe\.(input|output)_linear"), Part.EXPERTS),
     (re.compile(r"att(n|ention)\.|mamba\.|mixer\.([qkvo]_proj|in_proj|out_proj|conv1d)"), Part.ATTENTION),
 )
@@ -45,10 +48,13 @@ class _Choice:
 
 
 def storage_of(model: Model, layout: Layout, deployment: Deployment) -> Storage:
-    if choice := _choice(model, deployment):
+    choice = _choice(model, deployment)
+    if (choice is None or choice.online or choice.from_kernels) and (loaded := _loaded_bytes(model, layout)):
+        return _as_totalled(model, layout, loaded, choice, "The weights' sizes are those that vLLM loaded.")
+    if choice:
         return _as_chosen(model, layout, choice)
     if exact := _header_bytes(model, layout):
-        return _as_in_headers(model, layout, exact)
+        return _as_totalled(model, layout, exact, None, "The weights' sizes come from the safetensors headers.")
     if deployment.quantization and not is_quantised(model.config):
         raise model.config.error(
             f"the server ran with the quantisation {deployment.quantization!r:.60}, of which this config says "
@@ -59,6 +65,8 @@ def storage_of(model: Model, layout: Layout, deployment: Deployment) -> Storage:
     words[0] += _about_the_head(layout, dtypes)
     if model.unread_shards or len(model.tensors):
         words.append(f"The safetensors files were not used: {model.unread_shards or 'their names are new to vprof.'}")
+    if model.loaded:
+        words.append("The sizes of the loaded weights were not used, as the capture does not list them all.")
     return Storage(_sizes(layout, dtypes), [dtype.name for dtype in dtypes], words)
 
 
@@ -98,10 +106,10 @@ def _as_chosen(model: Model, layout: Layout, choice: _Choice) -> Storage:
     return Storage(_sizes(layout, dtypes), names, [words], None if head_is_known else choice.dtype, choice.from_kernels)
 
 
-def _as_in_headers(model: Model, layout: Layout, exact: dict[Part, float]) -> Storage:
-    """The headers give each group's total, and the config says how that divides among its matrices."""
+def _as_totalled(model: Model, layout: Layout, exact: dict[Part, float], choice: _Choice | None, words: str) -> Storage:
+    """Each group's total is known, and the config says how that divides among its matrices."""
     try:
-        dtypes = matrix_dtypes(model, None)
+        dtypes = matrix_dtypes(model, choice.dtype if choice else None)
     except VprofError:
         dtypes = [Dtype("as stored", BF16.bits)] * len(layout.weights)
     sizes = _sizes(layout, dtypes)
@@ -114,7 +122,7 @@ def _as_in_headers(model: Model, layout: Layout, exact: dict[Part, float]) -> St
         for dtype, scale in zip(dtypes, scales, strict=True)
     ]
     sizes = [size * scale for size, scale in zip(sizes, scales, strict=True)]
-    return Storage(sizes, names, ["The weights' sizes come from the safetensors headers."])
+    return Storage(sizes, names, [words])
 
 
 def _sizes(layout: Layout, dtypes: list[Dtype]) -> list[float]:
@@ -139,15 +147,43 @@ def _group(weight: Weight) -> Part:
 
 
 def _header_bytes(model: Model, layout: Layout) -> dict[Part, float]:
-    """Empty unless the tensors fall into the same groups as the config's matrices."""
     cast_to_16_bits = find_dtype(model.config.get("dtype", "torch_dtype") or "float32") == FP32
+    tensors = model.tensors.itertuples(index=False)
+    sizes = [(name, size / 2 if cast_to_16_bits and dtype == "F32" else size) for name, dtype, size in tensors]
+    tied_head = (model.vocab_size or 0) * (model.hidden_size or 0) * model.activation_bytes
+    return _by_group(model, layout, sizes, tied_head)
+
+
+def _loaded_bytes(model: Model, layout: Layout) -> dict[Part, float]:
+    """A rank's bytes for each parameter of a group, times the whole group's parameters. Empty if any are missing."""
+    if not (loaded := model.loaded):
+        return {}
+    layers = {int(match[1]) for name in loaded.sizes if (match := LAYER_NUMBER.search(name))}
+    was_emptied = any(not size and _MATRIX.search(name) for name, size in loaded.sizes.items())
+    if was_emptied or not layers >= set(range(model.layers or 0)):
+        return {}
+    whole: defaultdict[Part, float] = defaultdict(float)
+    held: defaultdict[Part, float] = defaultdict(float)
+    for weight in layout.weights:
+        whole[_group(weight)] += weight.parameters
+        held[_group(weight)] += weight.parameters / weight.ways(loaded.tp, loaded.expert_ways)
+    sizes = _by_group(model, layout, loaded.sizes.items(), held[Part.HEAD] * model.activation_bytes)
+    fewest_bits, most_bits = thresholds.LOADED_BITS
+    if not all(fewest_bits <= 8 * sizes[group] / held[group] <= most_bits for group in sizes):
+        return {}
+    return {group: size * whole[group] / held[group] for group, size in sizes.items()}
+
+
+def _by_group(
+    model: Model, layout: Layout, tensors: Iterable[tuple[str, float]], tied_head: float
+) -> dict[Part, float]:
+    """Empty unless the tensors fall into the same groups as the config's matrices."""
     sizes: defaultdict[Part, float] = defaultdict(float)
-    for name, dtype, size in model.tensors.itertuples(index=False):
+    for name, size in tensors:
         layer = LAYER_NUMBER.search(name)
         # Draft layers are numbered on from the model's own.
-        if not _NOT_DECODING.search(name) and not (layer and int(layer[1]) >= (model.layers or 0)):
-            group = next((part for pattern, part in _TENSOR_GROUPS if pattern.search(name)), Part.MLP)
-            sizes[group] += size / 2 if cast_to_16_bits and dtype == "F32" else size
+        if size and not _NOT_DECODING.search(name) and not (layer and int(layer[1]) >= (model.layers or 0)):
+            sizes[next((part for pattern, part in _TENSOR_GROUPS if pattern.search(name)), Part.MLP)] += size
     if Part.HEAD not in sizes and Part.EMBEDDING in sizes:
-        sizes[Part.HEAD] = (model.vocab_size or 0) * (model.hidden_size or 0) * model.activation_bytes
+        sizes[Part.HEAD] = tied_head
     return dict(sizes) if {part for part in sizes if sizes[part]} == set(map(_group, layout.weights)) else {}

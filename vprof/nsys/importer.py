@@ -2,12 +2,12 @@
 
 import re
 import subprocess
-import tempfile
 from pathlib import Path
 
 from vprof.errors import VprofError
 from vprof.nsys.find import find_nsys
 from vprof.nsys.probe import nsys_version, release
+from vprof.scratch import Scratch
 
 _HEADER = re.compile(rb"U3w\[END\]NVIDIA Nsight Systems Stream (\d+(?:\.\d+)+)")
 _BESIDE_NSYS = ("host-linux-*/QdstrmImporter", "linux-desktop-*/QdstrmImporter")
@@ -33,9 +33,9 @@ def import_stream(qdstrm: Path, label: str, output: Path, nsys: Path | None) -> 
             f"{label}: only the QdstrmImporter of Nsight Systems {version} converts this .qdstrm, and none was found. "
             "Install that version in full (not the CLI alone) and name its nsys with --nsys PATH."
         )
-    with tempfile.TemporaryDirectory(dir=output.parent) as folder:
+    with Scratch(output.parent, hidden=True) as folder:
         # The importer goes by extensions, and leaves a report behind even when it fails.
-        stream, report = Path(folder, "stream.qdstrm"), Path(folder, "report.nsys-rep")
+        stream, report = folder / "stream.qdstrm", folder / "report.nsys-rep"
         stream.symlink_to(qdstrm.absolute())
         try:
             done = subprocess.run(

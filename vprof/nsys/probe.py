@@ -23,8 +23,15 @@ def profile_help(nsys: Path) -> str:
 
 def gpu_names() -> list[str] | None:
     """One name for each GPU, or None where nvidia-smi is missing or fails."""
-    answer = _answer("nvidia-smi", "--query-gpu=name", "--format=csv,noheader")
-    return None if answer is None else [line.strip() for line in answer.splitlines() if line.strip()]
+    rows = query_gpus("name")
+    return None if rows is None else [row[0] for row in rows]
+
+
+def query_gpus(*fields: str) -> list[list[str]] | None:
+    answer = _answer("nvidia-smi", f"--query-gpu={','.join(fields)}", "--format=csv,noheader,nounits")
+    if answer is None:
+        return None
+    return [[cell.strip() for cell in line.split(",")] for line in answer.splitlines() if line.strip()]
 
 
 def _answer(*command: str | Path) -> str | None:

@@ -1,1 +1,1 @@
-"""The standalone module that runs inside vLLM."""
+"""The folder that `vprof record` puts on vLLM's PYTHONPATH."""

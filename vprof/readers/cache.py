@@ -98,7 +98,7 @@ class Cache:
         return self.use(key, build, read)
 
     def sizes(self) -> dict[str, int]:
-        """Bytes by entry, least recently used first."""
+        """Bytes by entry, least recently used first. Before them come those that are not whole."""
         found = []
         for entry in self._entries.glob("*"):
             try:
@@ -110,11 +110,14 @@ class Cache:
         return {name: size for _, name, size in sorted(found)}
 
     def trim(self, limit_bytes: float | None = None) -> int:
-        """Evict entries that nobody is using until the rest fit. Returns the bytes freed."""
+        """Evict entries that nobody is using: what a killed vprof left half made, then others until the rest fit.
+
+        Returns the bytes freed.
+        """
         sizes, freed = self.sizes(), 0
         excess = sum(sizes.values()) - (self.limit_bytes if limit_bytes is None else limit_bytes)
         for key, size in sizes.items():
-            if freed >= excess and size:
+            if freed >= excess and size and (self._entries / key / _COMPLETE).exists():
                 break
             with suppress(BlockingIOError), self._locked(key, fcntl.LOCK_EX | fcntl.LOCK_NB) as lock:
                 _remove(self._entries / key)

@@ -10,6 +10,7 @@ from vprof.errors import VprofError
 from vprof.nsys.to_sqlite import REPORT_MAGIC, STREAM_MAGIC
 from vprof.readers.bench import looks_like_bench
 from vprof.readers.bench_text import holds_printed_results
+from vprof.readers.description import looks_like_a_description
 from vprof.readers.expert_counts import looks_like_expert_counts
 from vprof.readers.kernel_table import looks_like_kernel_table
 from vprof.readers.log import LOOKED_FOR, looks_like_log
@@ -48,6 +49,7 @@ class Kind(enum.Enum):
     NSYS_SQLITE = enum.auto()
     TORCH = enum.auto()
     EXPORT = enum.auto()
+    DESCRIPTION = enum.auto()
     MODEL = enum.auto()
     ROUTES = enum.auto()
     BENCH = enum.auto()
@@ -92,6 +94,8 @@ def kind_of(source: Source) -> Kind:
     if kind := _binary_kind(source, head):
         return kind
     text = head.decode("utf-8-sig", errors="replace")
+    if looks_like_a_description(text):
+        return Kind.DESCRIPTION
     # A script's output may hold a table or some JSON as well as vLLM's lines, and is still a log.
     is_log = looks_like_log(text)
     if not is_log and (kind := next((kind for kind, looks_like in _TEXT_KINDS if looks_like(text)), None)):

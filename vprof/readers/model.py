@@ -43,14 +43,14 @@ def read_model(source: Source) -> Model:
             settings = side.within("quantization").fields or side.fields
             config["quantization_config"] = {"quant_method": method, **settings, **own.fields}
     model = Model(source.label, json.dumps(config))
-    layers = _checked_layers(model)
+    layers = checked_layers(model)
     try:
         return replace(model, tensors=read_tensors(source.path.parent, layers or 0))
     except VprofError as error:
         return replace(model, unread_shards=str(error))
 
 
-def _checked_layers(model: Model) -> int | None:
+def checked_layers(model: Model) -> int | None:
     """Other analyses use these sizes, so an absurd one is refused here and not in the middle of theirs."""
     for names in (HIDDEN_SIZE, VOCAB_SIZE, EXPERTS):
         model.config.size(*names)
@@ -69,7 +69,7 @@ def with_overrides(model: Model, overrides: Mapping[str, Any]) -> Model:
     # The checkpoint's tensors are no longer those that were loaded.
     changed = Model(model.label, json.dumps(config))
     try:
-        _checked_layers(changed)
+        checked_layers(changed)
     except VprofError:
         return model
     return changed

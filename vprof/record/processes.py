@@ -12,30 +12,34 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import IO
 
+from vprof.errors import VprofError
+from vprof.record.output import Output
+from vprof.record.terminal import POLL_S
+
 _PR_SET_CHILD_SUBREAPER = 36
-_SERVER_READY = b"Application startup complete"
 _LONGEST_LINE = 1 << 16
-POLL_S = 0.02
 
 
 class Job:
     """A command whose output is passed through and logged, and all of whose descendants can be ended."""
 
     def __init__(self, arguments: Sequence[str], variables: Mapping[str, str], log: Path) -> None:
-        self.server_ready = False
-        self._log = log.open("wb", buffering=0)
+        self.output = Output(log)
         self._strangers = _descendants(set())
         # Orphans, such as nsys's agent and a dead engine's workers, then become our children and can be found.
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
         # In a session of its own, the command does not get the terminal's Ctrl-C before nsys has stopped.
-        self.process = subprocess.Popen(
-            arguments,
-            env={**os.environ, **variables},
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            bufsize=0,
-            start_new_session=True,
-        )
+        try:
+            self.process = subprocess.Popen(
+                arguments,
+                env={**os.environ, **variables},
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                bufsize=0,
+                start_new_session=True,
+            )
+        except OSError as error:
+            raise VprofError(f"Cannot start {arguments[0]}: {error}") from error
         self._pumps = [
             threading.Thread(target=self._pump, args=pair, daemon=True)
             for pair in ((self.process.stdout, 1), (self.process.stderr, 2))
@@ -47,8 +51,11 @@ class Job:
     def running(self) -> bool:
         return self.process.poll() is None
 
-    def end_log(self) -> None:
-        self._log.close()
+    def status(self) -> int | None:
+        """None while it runs. Once it has ended, its last lines are in the log."""
+        for pump in () if self.running else self._pumps:
+            pump.join(1)
+        return self.process.poll()
 
     def wait_for_all(self, seconds: float) -> bool:
         """Whether every process has ended within that time."""
@@ -66,7 +73,7 @@ class Job:
                 break
         for pump in self._pumps:
             pump.join(1)
-        self.end_log()
+        self.output.end_log()
 
     def _left(self) -> set[int]:
         self.process.poll()
@@ -79,21 +86,15 @@ class Job:
         pending = b""
         with pipe:
             while chunk := pipe.read(_LONGEST_LINE):
-                # Neither a closed terminal nor a full disk may block or break the command.
+                # A closed terminal must not block or break the command.
                 with contextlib.suppress(OSError), open(descriptor, "wb", closefd=False) as terminal:
                     terminal.write(chunk)
                 pending += chunk
                 # Whole lines only, or the two streams would cut into each other.
                 end = len(pending) if len(pending) > _LONGEST_LINE else pending.rfind(b"\n") + 1
-                self._keep(pending[:end])
+                self.output.add(pending[:end])
                 pending = pending[end:]
-        self._keep(pending)
-
-    def _keep(self, lines: bytes) -> None:
-        with contextlib.suppress(OSError, ValueError):
-            self._log.write(lines)
-        if _SERVER_READY in lines:
-            self.server_ready = True
+        self.output.add(pending)
 
 
 def _descendants(strangers: set[int]) -> set[int]:

@@ -1,235 +1,224 @@
-"""One recording: start and stop nsys when the plug-in asks, and end the command only after that."""
+"""A command's life under nsys: its first window, any more while it is kept, and its end."""
 
-import contextlib
-import math
 import shlex
 import shutil
-import signal
 import subprocess
-import sys
-import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from pathlib import Path
 
 from vprof.errors import VprofError
-from vprof.nsys.importer import import_stream
-from vprof.record.plan import RAY_REFUSAL, Plan, prepare
-from vprof.record.processes import POLL_S, Job
+from vprof.record.again import Request, keeping
+from vprof.record.capture import Capture, Running
+from vprof.record.command import is_headless
+from vprof.record.control import NsysControl
+from vprof.record.endings import failure_of
+from vprof.record.files import CaptureFiles, next_folder
+from vprof.record.plan import Plan, prepare
+from vprof.record.processes import Job
+from vprof.record.signals import Signals
+from vprof.record.terminal import POLL_S, Terminal
+from vprof.record.window import Window
 
-SETTLE_S = 0.3  # the other ranks end a step a little after the one that returns its output
-IDLE_S = 5  # past --seconds, for a step in flight to end the window itself
-HEAD_STARTUP_S = 30  # a node with no API server cannot see when the head's is ready
-REPLY_S = 3  # for the last step's tokens to reach the client, and for a script to end by itself
+QUIET_S = 3  # with no request for this long, the clients are done; a script has as long to end by itself
+IN_FLIGHT_S = 60  # the most that they are waited for
+HEAD_FIRST_S = 3  # another node waits this much longer for both, as the head's requests need its workers
 OTHER_NODES_S = 15  # for them to stop their nsys before they lose their head
 SHUTDOWN_S = 30
-REMINDER_S = 60
-INTERRUPTS_TO_GIVE_UP = 3
-_LOG_TAIL_BYTES = 1 << 16
 
 
-def record(plan: Plan) -> str | None:
-    """Leave a report or raise. If the command crashed inside the window, the result says how."""
+@dataclass(frozen=True)
+class Outcome:
+    unsummarized: CaptureFiles | None  # a capture with a report, of which nothing has been shown
+    failure: str | None
+    crash_log: Path | None = None  # of a command that failed, and of which no summary will tell
+
+
+def record(plan: Plan, summarize: Sequence[str] = ()) -> Outcome:
+    """`summarize` is a command that takes a folder and a host. It is run for each window while the server is kept."""
     prepare(plan)
-    session = _Session(plan)
+    signals, terminal = Signals(plan.files.signals), Terminal()
+    signals.folder.mkdir()
+    when = "Once vLLM is ready, it will get load" if plan.window.load else "Once vLLM is ready and has load"
+    what = (
+        "Recording startup"
+        if plan.window.startup
+        else f"{when}, {'and ' * bool(plan.window.load)}steps will be recorded"
+    )
+    terminal.say(f"{what} in {plan.folder}")
     try:
-        with session.catching_interrupts():
-            session.run()
+        with terminal.catching_interrupts():
+            job = Job(plan.arguments(), plan.variables(), plan.files.log)
+            return _Session(Running(plan, job, signals, terminal, NsysControl(plan, terminal)), summarize).run()
     finally:
-        shutil.rmtree(plan.signals, ignore_errors=True)
-    stream = plan.report.with_suffix(".qdstrm")
-    if stream.exists() and not plan.report.exists():
-        import_stream(stream, str(stream), plan.report, plan.nsys)
-        stream.unlink()
-    failure = _failure(plan, session.status)
-    if not plan.report.exists():
-        raise VprofError(f"Nothing was recorded. {failure or session.why_empty()}")
-    if failure and (session.complete or plan.window.startup):
-        say(failure)
-        failure = None
-    elif session.opened and not session.complete and not plan.window.startup:
-        say(f"The recording ended early, so the report holds less than the {plan.window.length} asked for.")
-    return failure
-
-
-def say(text: str) -> None:
-    with contextlib.suppress(OSError):
-        print(f"vprof: {text}", file=sys.stderr, flush=True)
-
-
-def _failure(plan: Plan, status: int | None) -> str | None:
-    if not status:
-        return None
-    text = f"The command ended with exit status {status}"
-    with contextlib.suppress(ValueError):
-        text += f" ({signal.Signals(status - 128).name})"
-    with plan.log.open("rb") as log:
-        log.seek(max(plan.log.stat().st_size - _LOG_TAIL_BYTES, 0))
-        unguarded = b"finished its bootstrapping phase" in log.read()
-    if unguarded:
-        text += '. Workers are spawned under nsys, so the script needs an `if __name__ == "__main__":` guard'
-    return f"{text}. Its log is {plan.log}; look for the cause with: vprof startup {shlex.quote(str(plan.log))}"
+        shutil.rmtree(signals.folder, ignore_errors=True)
 
 
 class _Session:
-    def __init__(self, plan: Plan) -> None:
-        self.plan = plan
-        self.interrupts = 0
-        self.status: int | None = None  # None when it was vprof that ended the command
-        self.complete = False
-        self._heard: dict[str, float] = {}  # each signal of the plug-in, and when it came
-        self._said: dict[str, float] = {}
-        self._nsys_said = ""
+    def __init__(self, running: Running, summarize: Sequence[str]) -> None:
+        self.running, self.summarize = running, summarize
+        self.plan, self.job, self.signals, self.terminal = running.plan, running.job, running.signals, running.terminal
+        self.capture = Capture(running, 1, self.plan.files, self.plan.window)
+        self.summaries: list[subprocess.Popen[bytes]] = []
+
+    def run(self) -> Outcome:
+        try:
+            with keeping(self.signals) if self.plan.keep or is_headless(self.plan.command) else nullcontext():
+                self.capture.record()
+                if self._is_kept():
+                    return self._keep()
+                self._let_requests_finish()
+                status = self._status_once_ended()
+        finally:
+            self._end_the_command()
+        files, failure = self.capture.files, self._finish(self.capture, status)
+        if files.report.exists():
+            return Outcome(files, failure)
+        return Outcome(None, failure, files.log if status is not None else None)
 
     @property
-    def opened(self) -> bool:
-        return "opened" in self._heard
+    def _goes_on(self) -> bool:
+        return self.job.running and not self.terminal.interrupts and not self.signals.heard("ending")
 
-    @contextlib.contextmanager
-    def catching_interrupts(self) -> Iterator[None]:
-        def count(*_: object) -> None:
-            self.interrupts += 1
+    def _is_kept(self) -> bool:
+        """If another node ended its workers, the head's server would die."""
+        return self._goes_on and (self.plan.keep or bool(self.capture.heads_order.get("keep")))
 
-        # Under nohup, a hang-up stays ignored.
-        hang_up = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]
-        previous = {number: signal.signal(number, count) for number in (signal.SIGINT, signal.SIGTERM, *hang_up)}
+    def _keep(self) -> Outcome:
+        first_failure = self._finish_and_go_on(self.capture, None)
+        has_recorded = self.plan.files.report.exists()
+        while self._goes_on:
+            self.summaries = [summary for summary in self.summaries if summary.poll() is None]
+            if not self.summaries:
+                self.terminal.remind(self._how_to_go_on())
+            if self.signals.is_busy:
+                self.job.output.end_the_start()
+            number = self.capture.number + 1
+            if self.capture.follows and (order := self.signals.read(f"open-{number}")):
+                has_recorded |= self._record_another(self._folder_for(order), Window(), None)
+            elif not self.summaries and (request := Request.next(self.signals)):
+                has_recorded |= self._record_another(request.folder, request.window, request)
+            time.sleep(5 * POLL_S)
+        return self._crash_while_kept() or Outcome(None, None if has_recorded else first_failure)
+
+    def _how_to_go_on(self) -> str:
+        if self.capture.follows:
+            return "This node keeps serving, and records whenever the head does. Ctrl-C stops it."
+        again = f"{self.plan.program} --again {shlex.quote(str(self.plan.folder))}"
+        return f"The server keeps running; Ctrl-C stops it. To record another window, run in another terminal: {again}"
+
+    def _folder_for(self, order: dict[str, str]) -> Path:
+        """Named as the head's is. On a disk that both nodes share, it may be the head's."""
+        folder = self.plan.folder.with_name(Path(order["name"]).name)
+        if CaptureFiles(folder, self.plan.files.host).log.exists() or folder.is_file():
+            folder = next_folder(self.plan.folder)
+        folder.mkdir(parents=True, exist_ok=True)
+        return folder
+
+    def _record_another(self, folder: Path, window: Window, request: Request | None) -> bool:
+        """Whether it gave a report."""
+        files = CaptureFiles(folder, self.plan.files.host)
+        if request and not (folder.is_dir() and not any(folder.iterdir())):
+            request.finish(f"The server cannot see that folder, as {folder}. In a container, name one that is mounted.")
+            return False
+        self.terminal.forget()
+        self.terminal.listener = request.say if request else None
+        self.terminal.say(f"Recording another window in {folder}")
+        self.job.output.begin_log(files.log)
+        cancelled = (lambda: request.is_cancelled) if request else bool
+        self.capture = Capture(self.running, self.capture.number + 1, files, window, cancelled)
+        self.capture.record()
+        self._finish_and_go_on(self.capture, request)
+        return files.report.exists()
+
+    def _finish_and_go_on(self, capture: Capture, request: Request | None) -> str | None:
+        """A summary has a process of its own, which gives its memory back and keeps no window waiting."""
+        if self.plan.experts and capture.opened and not capture.is_cancelled():
+            self._wait_for_quiet("Counting experts until the requests in flight have finished")
+        failure = self._finish(capture, self._status_once_ended())
+        self.job.output.end_log()
+        self.terminal.listener = None
+        has_a_report = capture.files.report.exists()
+        if request and not has_a_report and self.job.running:
+            capture.files.log.unlink(missing_ok=True)
+        if failure:
+            self.terminal.say(failure)
+        if request:
+            request.finish(failure)
+        elif has_a_report and self.summarize and self._goes_on:
+            command = [*self.summarize, str(capture.files.folder), capture.files.host]
+            self.summaries.append(subprocess.Popen(command, stdin=subprocess.DEVNULL, start_new_session=True))
+        elif has_a_report:
+            self.terminal.say(recorded_words(capture.files))
+        return failure
+
+    def _crash_while_kept(self) -> Outcome | None:
+        """Between windows no log is written, so one is made of the last lines, if they show a crash."""
+        status = self._status_once_ended()
+        if status is None or not (status or self.job.output.shows_a_crash):
+            return None
+        files = CaptureFiles(next_folder(self.plan.folder), self.plan.files.host)
+        files.folder.mkdir(parents=True)
+        self.job.output.begin_log(files.log, with_recent=True)
+        return Outcome(None, failure_of(files.log, status, self.plan.experts), files.log)
+
+    def _finish(self, capture: Capture, status: int | None) -> str | None:
+        """Writes its files. The result is what makes the recording a failure."""
         try:
-            yield
-        finally:
-            for number, handler in previous.items():
-                signal.signal(number, handler)
+            capture.write_files()
+        except (VprofError, OSError) as error:
+            return f"The recording in {capture.files.folder} could not be finished. {error}"
+        failure = failure_of(capture.files.log, status, self.plan.experts)
+        if not capture.files.report.exists():
+            return f"Nothing was recorded. {failure or capture.why_empty()}"
+        if failure and (capture.complete or capture.window.startup):
+            self.terminal.say(failure)
+            return None
+        if capture.opened and not capture.complete and not capture.window.startup:
+            asked = "the head's window" if capture.follows else f"the {capture.window.length} asked for"
+            self.terminal.say(f"The recording ended early, so the report holds less than {asked}.")
+        if self.plan.experts and not (capture.follows or capture.window.startup or capture.counted_experts):
+            self.terminal.say("vLLM returned no routes, so no experts were counted. A dense model has none.")
+        return failure or capture.error
 
-    def run(self) -> None:
-        startup = self.plan.window.startup
-        what = "Recording startup" if startup else "Once vLLM is ready and has load, steps will be recorded"
-        say(f"{what} in {self.plan.folder}")
-        if startup:
-            self._answer("opened")
-        try:
-            job = Job(self.plan.arguments(), self.plan.variables(), self.plan.log)
-        except OSError as error:
-            raise VprofError(f"Cannot start {self.plan.nsys}: {error}") from error
-        try:
-            self._watch(job)
-            if job.running:
-                self._stop_recording(job)
-            self.status = job.process.poll()
-        finally:
-            self._answer("closed")
-            if job.running:
-                say("Stopping the command.")
-                job.end_log()  # what vLLM says as it is killed would read as a crash
-                if self._nsys("shutdown", "--kill=sigterm"):
-                    self._wait(SHUTDOWN_S, lambda: job.wait_for_all(0.1))
-            job.end_all(patience_s=5)
+    def _let_requests_finish(self) -> None:
+        began = time.monotonic()
+        self._wait_for_quiet("Letting the requests in flight finish")
+        if self.signals.heard("nodes") and self._goes_on:
+            self.terminal.wait(OTHER_NODES_S - (time.monotonic() - began), lambda: not self.job.running)
 
-    def why_empty(self) -> str:
-        if self.opened:
-            return f"nsys wrote no report. {self._nsys_said} See {self.plan.log}."
-        ended = "It was interrupted" if self.interrupts else "The command ended"
-        if "ready" not in self._heard or "broken" in self._heard:
-            return f"{ended} before vprof's plug-in saw a vLLM engine become ready. See {self.plan.log}."
-        first = self.plan.window.skipped + 1
-        return (
-            f"{ended} before step {first}, where recording begins. Send more load{', or lower --skip' * (first > 1)}."
-        )
-
-    def _watch(self, job: Job) -> None:
-        """Return when the window is over, for whatever reason."""
-        while job.running and not self.interrupts:
-            self._listen()
-            if "ray" in self._heard:
-                raise VprofError(RAY_REFUSAL)
-            self.complete = self._window_is_full(job)
-            if self.complete or "ending" in self._heard:
-                return
-            if "open" in self._heard and not self.opened:
-                if not self._nsys("start") and job.running and not self.interrupts:
-                    raise VprofError(f"nsys could not start recording. {self._nsys_said}")
-                self._answer("opened")
-            if not self.plan.window.startup:
-                self._report_progress(job)
+    def _wait_for_quiet(self, reason: str) -> None:
+        extra_s = HEAD_FIRST_S * self.capture.follows
+        began = busy_at = time.monotonic()
+        while self._goes_on and time.monotonic() < min(busy_at + QUIET_S, began + IN_FLIGHT_S) + extra_s:
+            if self.signals.is_busy:
+                busy_at = time.monotonic()
+            if busy_at > began + 1:
+                self.terminal.remind(f"{reason}, for {IN_FLIGHT_S} s at most. Ctrl-C stops the server now.")
             time.sleep(POLL_S)
 
-    def _window_is_full(self, job: Job) -> bool:
-        window = self.plan.window
-        seconds = window.seconds or math.inf
-        if "close" in self._heard:
-            return True
-        if window.startup:
-            return job.server_ready or self._since("headless") > HEAD_STARTUP_S or self._since("opened") > seconds
-        return self._since("stepping") > seconds + IDLE_S
+    def _status_once_ended(self) -> int | None:
+        """None while the command lives. One that is on its way out gets the time to say why."""
+        lost_nsys = self.capture.opened and not self.capture.stopped
+        is_ending = self.signals.heard("ending") or lost_nsys or self.job.output.shows_a_crash
+        if is_ending and not self.terminal.interrupts:
+            self.terminal.wait(SHUTDOWN_S, lambda: not self.job.running)
+        return self.job.status()
 
-    def _report_progress(self, job: Job) -> None:
-        window = self.plan.window
-        if "broken" in self._heard or (job.server_ready and "ready" not in self._listen()):
-            self._say_every(
-                math.inf,
-                "The plug-in is not at work in this vLLM, so steps cannot be counted. Under load, run "
-                f"`{shlex.join(self.plan.control('start'))}`, wait a few seconds, and press Ctrl-C here.",
-            )
-        elif "stepping" in self._heard:
-            self._say_every(REMINDER_S, f"Recording {window.length}. Keep the load up; Ctrl-C ends it early.")
-        elif "ready" in self._heard:
-            self._say_every(
-                REMINDER_S,
-                f"Waiting for load: recording begins at step {window.skipped + 1}. "
-                "Send requests once the server is up.",
-            )
+    def _end_the_command(self) -> None:
+        self.signals.tell("ended")
+        self.signals.withdraw("recording")
+        for summary in self.summaries:
+            summary.terminate()
+        if self.job.running:
+            self.terminal.say("Stopping the command.")
+            self.job.output.end_log()  # what vLLM says as it is killed would read as a crash
+            if self.running.nsys.run("shutdown", "--kill=sigterm"):
+                self.terminal.wait(SHUTDOWN_S, lambda: self.job.wait_for_all(0.1))
+        self.job.end_all(patience_s=5)
 
-    def _stop_recording(self, job: Job) -> None:
-        if self.opened:
-            say("Writing the report.")
-            time.sleep(SETTLE_S)
-        stopped = self._nsys("stop")  # also when it was the user who started nsys
-        self._answer("closed")
-        ending = "ending" in self._heard or (not stopped and self.opened)
-        linger_s = SHUTDOWN_S if ending else OTHER_NODES_S if "nodes" in self._heard else REPLY_S
-        if not self.interrupts:
-            self._wait(linger_s, lambda: not job.running)
 
-    def _nsys(self, verb: str, *options: str) -> bool:
-        """Whether it worked. Writing a large report takes minutes, so only the user can tell a hang."""
-        with tempfile.TemporaryFile() as output:
-            process = subprocess.Popen(
-                [*self.plan.control(verb), *options],
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=output,
-                start_new_session=True,
-            )
-            while process.poll() is None:
-                if self.interrupts >= INTERRUPTS_TO_GIVE_UP:
-                    process.kill()
-                elif self.interrupts == INTERRUPTS_TO_GIVE_UP - 1:
-                    self._say_every(
-                        math.inf, "nsys is still at work. One more Ctrl-C gives up, and may lose the report."
-                    )
-                time.sleep(POLL_S)
-            if process.returncode and verb != "shutdown":
-                output.seek(0)
-                self._nsys_said = " ".join(output.read().decode(errors="replace").split())[-300:]
-        return process.returncode == 0
-
-    def _wait(self, seconds: float, done: Callable[[], bool]) -> None:
-        """Until `done`, that time, or one more Ctrl-C."""
-        deadline, interrupts = time.monotonic() + seconds, self.interrupts
-        while not done() and time.monotonic() < deadline and self.interrupts == interrupts:
-            time.sleep(POLL_S)
-
-    def _listen(self) -> set[str]:
-        for path in self.plan.signals.glob("*"):
-            self._heard.setdefault(path.name, time.monotonic())
-        return set(self._heard)
-
-    def _answer(self, name: str) -> None:
-        self._heard.setdefault(name, time.monotonic())
-        with contextlib.suppress(OSError):  # the plug-in gives up waiting by itself
-            (self.plan.signals / name).touch()
-
-    def _since(self, name: str) -> float:
-        return time.monotonic() - self._heard[name] if name in self._heard else 0
-
-    def _say_every(self, seconds: float, text: str) -> None:
-        if text not in self._said or time.monotonic() - self._said[text] > seconds:
-            self._said[text] = time.monotonic()
-            say(text)
+def recorded_words(files: CaptureFiles) -> str:
+    return f"Recorded {files.folder}. Where vprof is installed, run `vprof summarize` on that folder."

@@ -1,11 +1,11 @@
 """An output file or folder, written whole or not at all, and never over an input."""
 
-import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from vprof.errors import VprofError
+from vprof.scratch import Scratch
 
 
 @contextmanager
@@ -19,8 +19,8 @@ def whole_output(path: Path, inputs: Iterable[Path], folder: bool = False) -> It
                 wanted = "an empty folder" if folder else "a file"
                 raise VprofError(f"{path}: is there already, and is not {wanted}. Choose another output.")
         target = path.resolve()
-        with tempfile.TemporaryDirectory(prefix=".vprof-", dir=target.parent) as beside:
-            draft = Path(beside, target.name)
+        with Scratch(target.parent, hidden=True) as beside:
+            draft = beside / target.name
             if folder:
                 draft.mkdir()
             yield draft

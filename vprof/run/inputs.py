@@ -14,6 +14,7 @@ from vprof.progress import warn, working
 from vprof.readers.bench import distinct_results, read_bench
 from vprof.readers.bench_text import read_printed_results
 from vprof.readers.cache import Cache
+from vprof.readers.description import description_beside, read_description
 from vprof.readers.expert_counts import read_expert_counts
 from vprof.readers.kernel_table import read_kernel_table
 from vprof.readers.kinds import Foreign, Kind, folder_contents, is_named_as_a_log, kind_of, not_a_log
@@ -26,6 +27,7 @@ from vprof.readers.source import Source
 from vprof.readers.traces import NSYS_KINDS, TraceFile
 from vprof.readers.vprof_export import is_perfetto_export, open_export
 from vprof.run.options import Options
+from vprof.scratch import Scratch
 from vprof.tables.documents import Documents
 from vprof.tables.line_kinds import LineKind
 from vprof.tables.log import Log
@@ -42,7 +44,7 @@ _ADDRESS_WITHOUT_SCHEME = re.compile(r"[\w.-]{1,255}:\d{2,5}(?:/\w{0,20})?")
 class Inputs:
     labels: list[str]
     cache: Cache
-    scratch: "tempfile.TemporaryDirectory[str]"  # lives as long as the run does
+    scratch: Scratch  # lives as long as the run does
     files: list[Path] = field(default_factory=list)
     traces: list[TraceFile] = field(default_factory=list)
     documents: Documents = field(default_factory=Documents)
@@ -55,10 +57,10 @@ def gather(paths: Sequence[str | Path], options: Options, local: bool = True) ->
     """`local`: reports are to be exported on this machine."""
     if not paths:
         raise VprofError("Name at least one input: a report, a trace, a log, a model's config, or a folder of these.")
-    scratch = tempfile.TemporaryDirectory(prefix="vprof-", ignore_cleanup_errors=True)
-    inputs = Inputs([str(path) for path in paths], Cache(Path(scratch.name) if options.no_cache else None), scratch)
+    scratch = Scratch()
+    inputs = Inputs([str(path) for path in paths], Cache(scratch.path if options.no_cache else None), scratch)
     addresses = list(dict.fromkeys(str(path) for path in paths if _ADDRESS.match(str(path))))
-    given = [_source(path, Path(scratch.name)) for path in paths if str(path) not in addresses]
+    given = [_source(path, scratch.path) for path in paths if str(path) not in addresses]
     unreadable: dict[Source, list[VprofError]] = {source: [] for source in given}  # the logs in each folder
     found = [_contents(source, unreadable[source]) for source in given]
     found = [[(_named_in_utf8(source), kind) for source, kind in _without_perfetto(pairs)] for pairs in found]
@@ -129,11 +131,13 @@ def _contents(source: Source, unreadable: list[VprofError]) -> list[tuple[Source
     if source.path.is_dir():
         return folder_contents(source, unreadable)
     try:
-        return [(source, kind_of(source))]
+        kind = kind_of(source)
     except Foreign:
         if is_named_as_a_log(source) and not source.head().strip():
             return []
         raise
+    description = description_beside(source) if kind in NSYS_KINDS else None
+    return [(source, kind), *([(description, Kind.DESCRIPTION)] if description else [])]
 
 
 def _named_in_utf8(source: Source) -> Source:
@@ -202,6 +206,8 @@ def _add(inputs: Inputs, source: Source, kind: Kind, options: Options) -> bool:
         case Kind.LOG:
             with working(f"Reading {source.label}"):
                 return _add_text(inputs, source)
+        case Kind.DESCRIPTION:
+            documents.descriptions.append(read_description(source))
         case Kind.MODEL:
             documents.models.append(read_model(source))
         case Kind.ROUTES | Kind.EXPERT_COUNTS:

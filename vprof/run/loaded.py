@@ -12,6 +12,7 @@ from vprof.deployment import Deployment
 from vprof.loads.of_log import log_loads
 from vprof.loads.of_steps import iterations_load
 from vprof.log.run_log import RunLog
+from vprof.readers.description import client_loads
 from vprof.run.checks.account import Disagreement
 from vprof.run.checks.rate import rate_disagreement
 from vprof.run.checks.sift import Sifted, sift
@@ -26,6 +27,7 @@ from vprof.tables.log import Log
 from vprof.tables.model import Model
 from vprof.trace.health import Health, check_health
 from vprof.trace.processes import refuse_if_unlike
+from vprof.trace.profiler_cost import Timings
 from vprof.trace.run_trace import RunTrace
 from vprof.trace.shown import Shown
 
@@ -120,7 +122,19 @@ class LoadedRun:
     def trace(self) -> RunTrace:
         """Without a trace among the inputs, it has no ranks and no steps."""
         files = self.trace_files
-        return RunTrace(files.captures, files.processes, files.tables, self.deployment)
+        return RunTrace(files.captures, files.processes, files.tables, self.deployment, self._timings())
+
+    def _timings(self) -> Timings:
+        descriptions = self.documents.descriptions
+        both_ways = (zip(client_loads(item), client_loads(item, "recorded"), strict=False) for item in descriptions)
+        skipped = [step for item in descriptions for step in item.contents.skipped_steps]
+        return Timings([pair for pairs in both_ways for pair in pairs], skipped)
+
+    @property
+    def own_loads(self) -> list[Load]:
+        """Those of `measured` that `vprof record --load` sent, with the profiler off."""
+        labels = {description.label for description in self.documents.descriptions}
+        return [load for load in self.measured if load.label in labels]
 
     @cached_property
     def health(self) -> Health:

@@ -2,7 +2,6 @@
 
 import shutil
 import sys
-import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
@@ -19,6 +18,7 @@ from vprof.readers.kinds import Kind, folder_contents, kind_of
 from vprof.readers.source import Source
 from vprof.readers.traces import TraceFile
 from vprof.run.workers import dask_executor
+from vprof.scratch import Scratch
 
 
 def recipe_tables(
@@ -34,7 +34,7 @@ def recipe_tables(
     traces = _reports(paths, chosen_nsys)
     if not (nsys := find_nsys(chosen_nsys)):
         raise VprofError(f"recipes come with nsys, and none was found. {INSTALL_HINT}")
-    with tempfile.TemporaryDirectory(prefix="vprof-") as scratch:
+    with Scratch() as scratch:
         targets, labels = {}, {}
         for number, trace in enumerate(traces):
             # A recipe goes by the extension, and numbers its reports in the order of their paths.

@@ -12,12 +12,13 @@ from vprof.log.run_log import RunLog
 from vprof.log.serving import Serving
 from vprof.log.settings import read_settings
 from vprof.model.quantisation import is_quantised
-from vprof.run.checks.accounts import tables_mix
+from vprof.run.checks.accounts import described, tables_mix
 from vprof.run.checks.sift import Sifted
 from vprof.run.checks.trace_account import marked_engine, plugin_sizes
 from vprof.run.options import Options
 from vprof.run.trace_files import TraceFiles
 from vprof.tables.capture import recorded_command
+from vprof.tables.description import Description
 from vprof.tables.load import Load
 from vprof.tables.metrics import MetricsPage
 from vprof.tables.model import BadSize, Model
@@ -40,6 +41,7 @@ def settle_deployment(sifted: Sifted, traces: TraceFiles, shown: Shown) -> Deplo
                 values[name], sources[name] = value, origin
 
     take(Origin.FLAG, _from_flags(sifted.options))
+    take(Origin.PLUGIN, _from_descriptions(documents.descriptions, sifted.options))
     take(Origin.PLUGIN, plugin_sizes(traces))
     take(Origin.CONFIG, _from_config(model))
     take(Origin.TRACE, _from_events(traces, shown))
@@ -75,6 +77,22 @@ def _from_flags(options: Options) -> Claims:
         "acceptance_length": options.acceptance,
         "batch": options.batch,
         "context": options.context,
+    }
+
+
+def _from_descriptions(descriptions: Sequence[Description], options: Options) -> Claims:
+    """Each node counts only the replicas that it knows of."""
+    if not descriptions:
+        return {}
+    each = [described(description) for description in descriptions]
+    hosts = len({description.contents.host for description in descriptions})
+    timed = [worker.read_gb_s for item in descriptions for worker in item.contents.workers if worker.read_gb_s]
+    dp, nodes = max(said.dp or 0 for said in each), max(each[0].nodes or 0, hosts)
+    return {name: getattr(each[0], name) for name in _FIELDS} | {
+        "dp": dp or None,
+        # vLLM counts only the nodes that --nnodes names, and replicas may be on others.
+        "nodes": nodes if nodes > 1 or (dp == 1 and each[0].nodes) else None,
+        "bandwidth_gb_s": min(timed) if timed and not options.gpu else None,
     }
 
 

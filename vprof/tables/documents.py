@@ -8,7 +8,8 @@ from typing import Any
 
 import pandas as pd
 
-from vprof.redact import MASK, redact
+from vprof.redact import without_secrets
+from vprof.tables.description import Description
 from vprof.tables.expert_counts import EXPERT_COUNTS, ExpertCounts
 from vprof.tables.export_format import Piece
 from vprof.tables.kernel_table import KERNEL_SUMS, KernelTable
@@ -19,7 +20,7 @@ from vprof.tables.log import Log
 from vprof.tables.metrics import SERIES, MetricsPage
 from vprof.tables.model import TENSORS, Model
 
-Document = Log | Model | ExpertCounts | KernelTable | LinkTest | Load | MetricsPage
+Document = Log | Model | ExpertCounts | KernelTable | LinkTest | Load | MetricsPage | Description
 
 _ABOUT_A_PAGE = ["started_s", "kv_dtype", "read_s", "version", "model_path"]
 _LOG_COLUMNS = {"number": "line", "process": "process_name", "values": "fields"}
@@ -34,6 +35,7 @@ class Documents:
     links: list[LinkTest] = field(default_factory=list)
     benches: list[Load] = field(default_factory=list)
     pages: list[MetricsPage] = field(default_factory=list)
+    descriptions: list[Description] = field(default_factory=list)
 
     def __bool__(self) -> bool:
         return any(vars(self).values())
@@ -93,6 +95,7 @@ class Documents:
                 for _, about in each("benchmarks")
             ],
             [_page(about, _typed(part("metrics", about), SERIES)) for _, about in each("metrics_pages")],
+            [_description(about) for _, about in each("descriptions")],
         )
 
 
@@ -103,7 +106,7 @@ def _tables(item: Document) -> dict[str, pd.DataFrame]:
             frames = {"logs": pd.DataFrame(index=[0]), **own}
             return {name: frame.rename(columns=_LOG_COLUMNS) for name, frame in frames.items()}
         case Model():
-            config = json.dumps(json.loads(item.config_json, object_hook=_without_secrets))
+            config = json.dumps(without_secrets(json.loads(item.config_json)))
             about = {"config": config, "unread_shards": item.unread_shards}
             return {"model": pd.DataFrame([about]), "model_tensors": item.tensors}
         case ExpertCounts():
@@ -117,17 +120,13 @@ def _tables(item: Document) -> dict[str, pd.DataFrame]:
         case MetricsPage():
             about = {name: getattr(item, name) for name in _ABOUT_A_PAGE}
             return {"metrics_pages": pd.DataFrame([about]), "metrics": item.series}
+        case Description():
+            return {"descriptions": pd.DataFrame([{"json": json.dumps(without_secrets(json.loads(item.text)))}])}
 
 
 def _as_logged(frame: pd.DataFrame) -> pd.DataFrame:
     """Through text, so that a logged 12.9 is not 12.899999618."""
     return frame.assign(**{name: frame[name].astype(str).astype(float) for name in frame.select_dtypes("float32")})
-
-
-def _without_secrets(fields: dict[str, Any]) -> dict[str, Any]:
-    """transformers saves the arguments that a model was loaded with, a `token` among them."""
-    secret = {key for key, value in fields.items() if isinstance(value, str) and MASK in redact(f"{key}={value}")}
-    return fields | dict.fromkeys(secret, MASK)
 
 
 def _content(item: Document) -> list[str]:
@@ -151,6 +150,12 @@ def _model(about: Any, tensors: pd.DataFrame) -> Model:
     if not isinstance(json.loads(about["config"]), dict):
         raise ValueError("the model's config is not a JSON object")
     return Model(about["file"], about["config"], tensors, about["unread_shards"] or None)
+
+
+def _description(about: Any) -> Description:
+    description = Description(about["file"], about["json"])
+    _ = description.contents  # which raises ValueError now, if it is damaged
+    return description
 
 
 def _page(about: Any, series: pd.DataFrame) -> MetricsPage:

@@ -59,7 +59,7 @@ _FORMAT_1 = {
 # Tables and columns that came later, in the same form. Where an export lacks one, it is read as empty or unknown.
 _ADDED: dict[str, str] = {
     "ranks": "replica stage tp_index",
-    "steps": "damage:text replica",
+    "steps": "damage:text replica context",
     "kernels": "layer op:text shapes:text block_size registers",
     "nvtx": "shapes:text",
     "link_tests": "hosts",
@@ -72,6 +72,7 @@ _ADDED: dict[str, str] = {
     "benchmark_bins": "input latency:text low_ms:real high_ms:real times:real total_ms:real",
     "metrics_pages": "input file:text started_s:real kv_dtype:text read_s:real version:text model_path:text",
     "metrics": "input name:text model:text engine:text detail:text value:real",
+    "descriptions": "input file:text json:text",
     "python_functions": f"{_EVENT} thread process",
 }
 

@@ -117,11 +117,21 @@ class Config:
 
 
 @dataclass(frozen=True, eq=False)
+class LoadedWeights:
+    """What one rank of each pipeline stage held."""
+
+    sizes: Mapping[str, int]  # bytes, by vLLM's name for the weight
+    tp: int
+    expert_ways: int  # ranks that a layer's experts were split among
+
+
+@dataclass(frozen=True, eq=False)
 class Model:
     label: str  # the file, for messages
     config_json: str  # with hf_quant_config.json's settings merged into "quantization_config"
     tensors: pd.DataFrame = field(default_factory=tensor_frame)  # empty unless every shard was read
     unread_shards: str | None = None  # why safetensors files that the folder has, or should have, were not used
+    loaded: LoadedWeights | None = None
 
     @cached_property
     def config(self) -> Config:

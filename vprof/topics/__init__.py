@@ -46,6 +46,7 @@ TOPICS = (
         "Time, bytes and FLOPs of each operation of the model, against what the GPU can do.",
         OwnOption("--by-layer", "Show each layer's time, and which layers stand out."),
     ),
+    Listed("clocks"),
     Listed("serving"),
     Listed("requests", "First tokens, gaps between tokens, queues, failures and speculation, for each load."),
     Listed("moe", "MoE time by layer and rank, and load by expert."),

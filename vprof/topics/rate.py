@@ -3,11 +3,13 @@
 import math
 from dataclasses import dataclass, field
 
+from vprof import thresholds
 from vprof.deployment import Origin
 from vprof.loads.choice import batch_of, main_load
 from vprof.result import NOT_IN_JSON
 from vprof.run.loaded import LoadedRun, once_per_run
 from vprof.tables.load import Load
+from vprof.trace.profiler_cost import measured_speedup
 from vprof.trace.unprofiled import Range
 
 FROM_THE_FLAG, FROM_THE_TRACE = "--rate", "the trace"
@@ -25,8 +27,9 @@ class Rate:
 
 @once_per_run
 def rate_of(run: LoadedRun) -> Rate | None:
-    """The user's own figure, else the one that the budget explains, else a client's, else the server's."""
-    return _from_the_flag(run) or _from_the_trace(run) or _of_a_load(measured_load(run)) or _from_the_log(run)
+    """One taken without the profiler, else the one that the budget explains, else a client's, else the server's."""
+    unprofiled = _from_the_flag(run) or _of_a_load(own_load(run))
+    return unprofiled or _from_the_trace(run) or _of_a_load(measured_load(run)) or _from_the_log(run)
 
 
 def _from_the_flag(run: LoadedRun) -> Rate | None:
@@ -55,8 +58,28 @@ def asked_batch(run: LoadedRun) -> int | None:
     return run.deployment.batch if run.deployment.is_from(Origin.FLAG, "batch") else None
 
 
+def own_load(run: LoadedRun) -> Load | None:
+    """Of the loads that `vprof record --load` sent: the one that --batch names, else the lightest in the trace."""
+    decode, replicas = run.trace.phases["decode"] if run.has_trace else None, run.deployment.dp or 1
+    if not run.own_loads or not decode:
+        return None
+    traced = decode.by_batch
+    # A wave's first and last steps have fewer requests, so with --window a lighter load may seem to be there.
+    usual = traced.loc[traced["steps"] >= thresholds.LOAD_IN_THE_TRACE * traced["steps"].max(), "requests"].tolist()
+    wanted = [batch] if (batch := asked_batch(run)) else usual
+    return main_load([load for load in run.own_loads if replicas_batch(load, replicas) in wanted])
+
+
+def traced_batch(run: LoadedRun) -> int | None:
+    """The one, of a trace's batches, that the ceiling and the plan start from."""
+    decode, load = run.trace.phases["decode"], own_load(run)
+    return asked_batch(run) or (replicas_batch(load, run.deployment.dp or 1) if load else decode and decode.batch)
+
+
 def measured_load(run: LoadedRun) -> Load | None:
     """Of the benchmarks and /metrics pages: the load that --batch and --context name, else the lightest."""
+    if own := own_load(run):
+        return own
     batch, deployment = asked_batch(run), run.deployment
     asked = main_load(run.measured, batch * (deployment.dp or 1), deployment.context) if batch else None
     return asked or main_load(run.measured, context=deployment.context)
@@ -106,9 +129,15 @@ def unprofiled_speedup(run: LoadedRun) -> Range | None:
 
 
 def profilers_share(run: LoadedRun) -> float:
-    """Of the traced time, where --rate shows how much faster the run is without it."""
-    traced, speedup = _from_the_trace(run), unprofiled_speedup(run)
-    if not (run.given_rate and speedup and traced and traced.tokens_per_s_per_request):
+    """Of the traced time, where --rate or the capture's own timing shows how much faster the run is without it."""
+    traced, possible = _from_the_trace(run), unprofiled_speedup(run)
+    if not (possible and traced and traced.tokens_per_s_per_request):
         return 0.0
-    measured_speedup = run.given_rate / traced.tokens_per_s_per_request
-    return 1 - 1 / min(max(measured_speedup, 1), speedup.high)
+    speedup = run.given_rate / traced.tokens_per_s_per_request if run.given_rate else costly_profiler(run) or 1
+    return 1 - 1 / min(max(speedup, 1), possible.high)
+
+
+def costly_profiler(run: LoadedRun) -> float | None:
+    """How many times as fast the capture's steps were with nsys off, if that is more than chance would give."""
+    speedup = measured_speedup(run.trace.profiler_costs) if run.has_trace else None
+    return speedup if speedup and speedup >= thresholds.PROFILER_COSTS else None

@@ -61,6 +61,7 @@ def describe_phase(
     late: Lateness | None,
     concurrency: Concurrency,
     profiler: str,
+    measured_speedup: float | None,
 ) -> Phase:
     """`steps` and the host's `activity` are the phase's own."""
     steady = steps[steps["steady"]]
@@ -68,7 +69,7 @@ def describe_phase(
     rates = _rates(steady)
     if rates["tokens_per_s"]:
         rates["tokens_per_s"] *= concurrency.busy_replicas
-    unprofiled_ms = unprofiled_step_ms(steady, profiler)
+    unprofiled_ms = unprofiled_step_ms(steady, profiler, measured_speedup)
     unprofiled_rate = as_rates(unprofiled_ms, rates["tokens_per_s"])
     budget = steady[list(ROWS)].mean()
     batches = (steady if len(steady) else steps)["requests"].mode()

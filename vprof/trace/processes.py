@@ -9,7 +9,7 @@ from vprof import thresholds
 from vprof.errors import VprofError
 from vprof.tables.capture import Capture, Process
 
-_NODE_RANK = re.compile(r"--node[-_]rank[ =](\d{1,6})")
+_NODE_RANK = re.compile(r"(?:--node[-_]rank| -r)[ =](\d{1,6})")
 _RANK_IN_NAME = re.compile(r"(?:_TP|Worker-)(\d{1,6})(?:_EP\d+)?$")
 
 

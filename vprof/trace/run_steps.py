@@ -19,7 +19,7 @@ from vprof.trace.steady import with_steady_steps
 _BY_RANK = {
     **dict.fromkeys(("rank", "replica", "stage", "step", "paired_step", "phase_group", "peers"), "int64"),
     **dict.fromkeys(("kernels", "graphs", "replayed", "start_ns", "end_ns", "pause_ns", "pass_ns"), "int64"),
-    **dict.fromkeys(("ms", "requests", "tokens", "marked_decoding", "number", "blocks", *ROWS), "float64"),
+    **dict.fromkeys(("ms", "requests", "tokens", "marked_decoding", "context", "number", "blocks", *ROWS), "float64"),
     **dict.fromkeys(("calls", "split_calls", "transfer_ms", "wait_ms"), "float64"),
     **dict.fromkeys(("needed_comm_ms", "least_unsplit_ms", "caused_wait_ms"), "float64"),
     **dict.fromkeys(("phase", "counted_by", "marker", "pause_cause", "damage"), "object"),
@@ -111,6 +111,6 @@ def _first_known_labels(by_rank: pd.DataFrame) -> pd.DataFrame:
     sizes = by_rank[["requests", "tokens"]].mask(by_rank["requests"] == 0, axis=0)
     labels = by_rank.assign(phase=by_rank["phase"].mask(by_rank["phase"] == "unknown"), **sizes)
     steps = labels.groupby("step")[
-        ["phase", "requests", "tokens", "counted_by", "marked_decoding", "marker", "number"]
+        ["phase", "requests", "tokens", "counted_by", "marked_decoding", "context", "marker", "number"]
     ].first()
     return steps.assign(phase=steps["phase"].astype(object).where(steps["phase"].notna(), "unknown"))

@@ -3,7 +3,7 @@
 import functools
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import pandas as pd
 
@@ -20,6 +20,7 @@ from vprof.trace.concurrency import Concurrency, batches_in_flight, busy_replica
 from vprof.trace.phases import STEP_PHASES, Phase, describe_phase, main_phase
 from vprof.trace.places import Place, find_places
 from vprof.trace.processes import RunProcess, is_host_only
+from vprof.trace.profiler_cost import ProfilerCost, Timings, measured_speedup, profiler_costs
 from vprof.trace.rank.tables import RankTables
 from vprof.trace.run_steps import join_steps, steps_by_rank
 from vprof.trace.streaming import Streaming, find_streaming
@@ -33,6 +34,7 @@ class RunTrace:
     processes: Sequence[RunProcess]  # the ranks first
     all_tables: Sequence[RankTables]  # for each process
     deployment: Deployment
+    timings: Timings = field(default_factory=Timings)
 
     @functools.cached_property
     def ranks(self) -> list[RunProcess]:
@@ -180,8 +182,14 @@ class RunTrace:
                 self.lateness[name],
                 self.concurrency,
                 self.captures[0].profiler,
+                measured_speedup(self.profiler_costs) if name == "decode" else None,
             )
         return phases
+
+    @functools.cached_property
+    def profiler_costs(self) -> list[ProfilerCost]:
+        is_timed = self.ranks and (self.timings.client or self.timings.skipped)
+        return profiler_costs(self.timings, self.steady_steps("decode")) if is_timed else []
 
     @property
     def main_phase(self) -> Phase | None:

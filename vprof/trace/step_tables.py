@@ -12,7 +12,7 @@ def step_frame(trace: RunTrace) -> pd.DataFrame:
     steps = trace.steps.rename(
         columns={"ms": "duration_ms", "output": "output_tokens", **{row: f"{row}_ms" for row in ROWS}}
     )
-    counts = {name: steps[name].round().astype("Int64") for name in ("requests", "tokens")}
+    counts = {name: steps[name].round().astype("Int64") for name in ("requests", "tokens", "context")}
     columns = [
         "phase",
         "start_ns",
@@ -25,6 +25,7 @@ def step_frame(trace: RunTrace) -> pd.DataFrame:
         "damage",
         "replica",
         *(f"{row}_ms" for row in ROWS),
+        "context",
     ]
     return steps.assign(**counts)[columns].reset_index()
 

@@ -20,13 +20,16 @@ class Range:
     likely: float | None
 
 
-def unprofiled_step_ms(steady: pd.DataFrame, profiler: str) -> Range | None:
+def unprofiled_step_ms(steady: pd.DataFrame, profiler: str, measured_speedup: float | None) -> Range | None:
+    """`measured_speedup`: how many times as fast like steps were, where the capture timed them without it."""
     traced_ms, needed_ms = steady["ms"].mean(), steady["needed_ms"].mean()
     if not needed_ms > 0:  # no budget
         return None
     likely_ms = None
     waiting_is_known = steady["comm"].mean() < thresholds.COMM_HEAVY * traced_ms
-    if profiler == "torch" and _is_one_replay(steady) and waiting_is_known:
+    if measured_speedup:
+        likely_ms = float(min(max(traced_ms / measured_speedup, needed_ms), traced_ms))
+    elif profiler == "torch" and _is_one_replay(steady) and waiting_is_known:
         likely_ms = float(min(needed_ms + steady["idle_gpu"].mean(), traced_ms))
     return Range(float(needed_ms), float(traced_ms), likely_ms)
 

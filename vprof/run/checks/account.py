@@ -9,7 +9,9 @@ from vprof.tables.expert_counts import ExpertCounts
 from vprof.tables.model import Model
 from vprof.trace.shown import Depth
 
-InputKind = Literal["trace", "kernel table", "log", "config", "benchmark", "metrics page", "routes", "flag"]
+InputKind = Literal[
+    "trace", "kernel table", "description", "log", "config", "benchmark", "metrics page", "routes", "flag"
+]
 
 
 @dataclass(frozen=True)

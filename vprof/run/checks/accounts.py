@@ -23,6 +23,7 @@ from vprof.phrases import listed
 from vprof.run.checks.account import Account, WeightTypes
 from vprof.run.checks.model_rules import layout_of
 from vprof.run.options import Options
+from vprof.tables.description import Description
 from vprof.tables.expert_counts import ExpertCounts
 from vprof.tables.kernel_table import KernelTable
 from vprof.tables.line_kinds import LineKind
@@ -153,6 +154,43 @@ def tables_account(tables: Sequence[KernelTable]) -> Account:
     weights = kernels_weights(mix) if mix.quantised else None
     shown = Deployment(is_moe=mix.is_moe or None)
     return Account("kernel table", tables[0].label, shown, weights=weights, is_recurrent=mix.is_recurrent or None)
+
+
+def described(description: Description) -> Deployment:
+    """As the plug-in found it. The result names no sources."""
+    contents, settings = description.contents, description.contents.settings
+    return Deployment(
+        engine="vLLM",
+        version=contents.version,
+        model=settings.model,
+        gpu=next((worker.gpu for worker in contents.workers if worker.gpu), None),
+        nodes=settings.nodes,
+        tp=settings.tp,
+        pp=settings.pp,
+        dp=settings.dp,
+        ep=settings.ep,
+        quantization=settings.quantization,
+        kv_dtype=settings.kv_cache_dtype,
+        eager=settings.enforce_eager,
+        capture_sizes=tuple(sorted(settings.cudagraph_capture_sizes or ())) or None,
+        speculative=None if settings.draft_tokens is None else settings.draft_tokens > 0,
+        draft_tokens=settings.draft_tokens,
+        max_num_seqs=settings.max_num_seqs,
+        max_num_batched_tokens=settings.max_num_batched_tokens,
+    )
+
+
+def description_account(description: Description) -> Account:
+    """A node may hold only some of the replicas, and a log shortens the version."""
+    said = described(description)
+    return Account(
+        "description",
+        description.label,
+        exact=replace(said, dp=None, nodes=None, version=None),
+        at_least=Deployment(dp=said.dp, nodes=said.nodes),
+        capability=capability_of(said.gpu),
+        names=(said.model,) if said.model else (),
+    )
 
 
 def bench_account(bench: Load) -> Account:

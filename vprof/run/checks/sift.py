@@ -1,9 +1,9 @@
 """Sets aside the inputs that contradict more trusted ones, so that no answer rests on two that disagree.
 
 A trace is what ran, so it is always believed. Then each other input is heard in turn, against all that are believed
-so far: the log, the config, benchmarks, /metrics pages and routes, and last each flag. One that differs from any of
-them is left out. There are two exceptions. A config whose depth the trace confirms outranks the log. And with no trace
-or log, those measurements outrank a config.
+so far: a capture's own description, the log, the config, benchmarks, /metrics pages and routes, and last each flag. One
+that differs from any of them is left out. There are two exceptions. A config whose depth the trace confirms outranks
+the log. And with no trace or log, those measurements outrank a config.
 """
 
 from dataclasses import dataclass, field, replace
@@ -19,6 +19,7 @@ from vprof.log.run_log import RunLog
 from vprof.log.settings import read_settings
 from vprof.log.starts import StartLog
 from vprof.model.traffic import model_traffic
+from vprof.readers.description import client_loads, described_experts, described_model, with_loaded_weights
 from vprof.readers.model import find_config, read_model, with_overrides
 from vprof.readers.source import Source
 from vprof.run.checks import accounts
@@ -28,6 +29,7 @@ from vprof.run.checks.trace_account import command_account, events_account, trac
 from vprof.run.options import Options
 from vprof.run.trace_files import TraceFiles
 from vprof.tables.capture import recorded_command
+from vprof.tables.description import Description
 from vprof.tables.documents import Documents
 from vprof.tables.load import Load
 from vprof.tables.log import Log
@@ -40,7 +42,7 @@ class Sifted:
     """The inputs to go by."""
 
     options: Options  # without the flags that contradict the run
-    documents: Documents  # without such benchmarks, pages and routes
+    documents: Documents  # without such descriptions, benchmarks, pages and routes; with those inside a description
     log: RunLog
     model: Model | None = None  # given or found, and as the server overrode it
     disagreements: list[Disagreement] = field(default_factory=list)
@@ -71,13 +73,16 @@ class _Sieve:
         self._log_is_a_file = given.logs != logs_in_reports
         self._sifted = Sifted(options, given, RunLog(given.logs) if self._log_is_a_file else self._own_log)
         self._believed: list[Account] = []
+        self._descriptions: list[Description] = []
 
     def sift(self) -> Sifted:
         given = self._given
-        to_check = self._log_is_a_file or given.models or given.benches or given.pages or given.expert_counts
+        measurements = given.benches or given.pages or given.expert_counts
+        to_check = self._log_is_a_file or given.descriptions or given.models or measurements
         if not (to_check or any(accounts.flag_accounts(self._options, None)) or self._config_nearby()):
             return self._sifted
         self._believed += self._of_the_kernels()
+        self._descriptions = [item for item in given.descriptions if self._accepts(accounts.description_account(item))]
         if self._log_is_a_file:
             self._hear_log()
         if self._believed:
@@ -131,6 +136,11 @@ class _Sieve:
 
     def _hear_config(self) -> None:
         self._allow_for_stages()
+        if self._take_the_described_config():
+            # It is what ran. One that is given as well is only checked.
+            for model in self._given.models[:1]:
+                self._accepts(self._config_account(model))
+            return
         if not self._given.models:
             self._look_for_a_config()
             return
@@ -164,7 +174,7 @@ class _Sieve:
         return accounts.config_account(with_overrides(model, self._arguments().config_overrides), chosen, seen)
 
     def _take(self, config: Account, as_read: Model) -> None:
-        self._sifted.model = config.model
+        self._sifted.model = config.model and with_loaded_weights(config.model, self._descriptions)
         if config.model is not as_read:
             self._sifted.notes.append(f"{as_read.label} is read with the server's --hf-overrides.")
 
@@ -176,6 +186,23 @@ class _Sieve:
         asked = {item.model for item in self._given.pages} or {item.model for item in self._given.benches}
         names = arguments.model_names or tuple(filter(None, asked if len(asked) == 1 else ()))
         return next(filter(None, (find_config(name, arguments.named("revision")) for name in names)), None)
+
+    def _take_the_described_config(self) -> bool:
+        """Whether there is one that vprof can use. If not, the checkpoint's own may still serve."""
+        try:
+            if (model := described_model(self._descriptions)) is None:
+                return False
+            model_traffic(model, Deployment(weights=self._options.weights), tp=1)
+        except VprofError as error:
+            self._sifted.notes.append(f"The config in the capture is not used. {error}")
+            return False
+        config = self._config_account(model)
+        if objection := self._objection(config):
+            self._sifted.notes.append(f"The config in the capture is not used: {objection.reasons}.")
+            return False
+        self._believed.append(replace(config, kind="description"))
+        self._sifted.model = model
+        return True
 
     def _look_for_a_config(self) -> None:
         """Nobody asked for this one, so whatever is wrong with it is no error."""
@@ -196,11 +223,16 @@ class _Sieve:
         self._take(config, model)
 
     def _hear_measurements(self) -> None:
+        given, descriptions = self._given, self._descriptions
+        benches = [bench for bench in given.benches if self._accepts(accounts.bench_account(bench))]
+        pages = [page for page in given.pages if self._accepts(accounts.page_account(page))]
+        routes = [item for item in given.expert_counts if self._accepts(accounts.routes_account(item))]
         self._sifted.documents = replace(
-            self._given,
-            benches=[bench for bench in self._given.benches if self._accepts(accounts.bench_account(bench))],
-            pages=[page for page in self._given.pages if self._accepts(accounts.page_account(page))],
-            expert_counts=[item for item in self._given.expert_counts if self._accepts(accounts.routes_account(item))],
+            given,
+            descriptions=descriptions,
+            benches=[*(load for item in descriptions for load in client_loads(item)), *benches],
+            pages=pages,
+            expert_counts=[*(counts for item in descriptions for counts in described_experts(item)), *routes],
         )
 
     def _hear_flags(self) -> None:

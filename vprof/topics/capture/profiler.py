@@ -1,21 +1,28 @@
 """What the profiler may have cost the run."""
 
+from collections.abc import Sequence
+from dataclasses import asdict
+
 from vprof import thresholds
 from vprof.finding import Finding
-from vprof.phrases import RECORD_COMMAND, figure
+from vprof.phrases import RECORD_COMMAND, counted, figure, listed, milliseconds
 from vprof.run.loaded import LoadedRun
 from vprof.topics.advice import for_engine, is_older
-from vprof.topics.rate import profilers_share, unprofiled_speedup
+from vprof.topics.rate import costly_profiler, profilers_share, unprofiled_speedup
+from vprof.trace.profiler_cost import ProfilerCost
 
 _PROFILER_CONFIG_SINCE = (0, 13)
+_MOST_COSTS = 4
 
 
 def slows_the_host(run: LoadedRun) -> bool:
-    """PyTorch's profiler does, with stacks or without. nsys alone costs it little."""
-    return run.health.stacks or run.health.profiler == "torch"
+    """PyTorch's profiler does, with stacks or without. nsys alone costs little, unless the capture measured more."""
+    return run.health.stacks or run.health.profiler == "torch" or bool(costly_profiler(run))
 
 
 def profiler_overhead(run: LoadedRun) -> Finding | None:
+    if costly_profiler(run):
+        return _measured_overhead(run)
     phase = run.trace.main_phase
     if not phase or not run.health.host_bound or not slows_the_host(run):
         return None
@@ -26,8 +33,25 @@ def profiler_overhead(run: LoadedRun) -> Finding | None:
     return Finding("profiler-overhead", "capture", text.strip(), _lighter_capture(run))
 
 
+def _measured_overhead(run: LoadedRun) -> Finding:
+    fix = "Go by the step's time without it. The trace still shows which work is large, but overstates the host's part."
+    evidence = {"profiler_cost": [asdict(cost) for cost in run.trace.profiler_costs]}
+    return Finding("profiler-overhead", "capture", _cost_words(run.trace.profiler_costs), fix, evidence=evidence)
+
+
+def _cost_words(costs: Sequence[ProfilerCost]) -> str:
+    each = [
+        f"{milliseconds(cost.profiled_step_ms)} against {figure(cost.unprofiled_step_ms)} with "
+        f"{counted(cost.requests, 'request')} ({round(cost.cost_percent):+}%)"
+        for cost in costs[:_MOST_COSTS]
+    ]
+    return f"The profiler's cost, by {costs[0].source}: a step with it took {listed(each)}."
+
+
 def unprofiled_note(run: LoadedRun) -> list[str]:
-    """Where the range is worth knowing, but is no fault of the capture."""
+    """Where its cost is worth knowing, but is no fault of the capture."""
+    if run.has_trace and run.trace.profiler_costs:
+        return [] if costly_profiler(run) else [_cost_words(run.trace.profiler_costs)]
     speedup = unprofiled_speedup(run) if run.has_trace and run.health.idle_is_real else None
     if not speedup or speedup.high < thresholds.UNPROFILED_WORTH_TELLING or profiler_overhead(run):
         return []

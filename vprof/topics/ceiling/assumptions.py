@@ -1,6 +1,6 @@
 """What the ceiling takes for granted about the GPU and the serving, in words."""
 
-from vprof.deployment import Deployment, Origin
+from vprof.deployment import Deployment, Origin, is_on_cpu
 from vprof.model.traffic import verified_tokens
 from vprof.phrases import counted, figure, listed
 
@@ -20,6 +20,8 @@ _OPTIONS = {
 
 def bandwidth_words(deployment: Deployment, bandwidth: float) -> str:
     speed = f"{bandwidth:,.0f} GB/s"
+    if is_on_cpu(deployment):
+        return f"Memory delivers the {speed} at which a worker read it as it started. Nothing else takes any time."
     source = (
         f"the {speed} of --bandwidth" if deployment.bandwidth_gb_s else f"its nominal {speed}; real kernels get less"
     )

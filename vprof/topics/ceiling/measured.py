@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from vprof.catalog.roles import ROWS
-from vprof.deployment import Deployment, Origin
+from vprof.deployment import Deployment, Origin, is_on_cpu
 from vprof.run.loaded import LoadedRun
 from vprof.topics.moe.analysis import moe_of
-from vprof.topics.rate import asked_batch, logged_load, measured_load, replicas_batch, source_of
+from vprof.topics.rate import asked_batch, logged_load, measured_load, own_load, replicas_batch, source_of, traced_batch
 from vprof.trace.phases import Phase
 
 
@@ -24,12 +24,14 @@ def as_measured(run: LoadedRun) -> tuple[Deployment, Measured | None]:
     """The rate at `--batch`, else at the input's own batch; and the deployment under the load that gave that rate."""
     deployment, serving, batch = run.deployment, run.log.serving, asked_batch(run)
     decode = run.trace.phases["decode"] if run.has_trace else None
-    if decode and decode.mean_step_ms and run.trace.concurrency.steps_a_token and not run.trace.host_only:
-        return _in_the_trace(run, decode, replace(deployment, batch=batch or decode.batch))
+    # Steps that were timed on the host stand only for a run that had no GPU.
+    is_timed = decode and decode.mean_step_ms and (not run.trace.host_only or is_on_cpu(deployment))
+    if decode and is_timed and run.trace.concurrency.steps_a_token:
+        return _in_the_trace(run, decode, replace(deployment, batch=traced_batch(run)))
     measured = None
     if run.given_rate:
         measured = Measured(run.given_rate, "--rate")
-    elif serving and len(serving.by_batch):
+    elif serving and len(serving.by_batch) and not own_load(run):
         rates = serving.by_batch.set_index("requests")["tokens_per_s_per_request"]
         batch = batch or int(rates.index.min())
         if batch in rates.index:

@@ -5,10 +5,12 @@ from dataclasses import asdict, fields
 
 import pandas as pd
 
+from vprof.deployment import is_on_cpu
 from vprof.errors import VprofError
 from vprof.phrases import listed
 from vprof.run.loaded import LoadedRun, once_per_run
 from vprof.topics.advice import takes_vllm_flags
+from vprof.topics.evidence import answer_or_need
 from vprof.topics.plan.candidates import sensible_options
 from vprof.topics.plan.changes import MOST_CHANGES, checked_change
 from vprof.topics.plan.describe import LINK_WORDS
@@ -28,6 +30,12 @@ def plan_of(run: LoadedRun) -> Plan:
     """Raises VprofError, asking for what is missing."""
     planner = planner_of(run)
     return _plan(planner, sensible_options(planner))
+
+
+def plan_of_a_described_run(run: LoadedRun) -> Plan | None:
+    """For the summary of a capture that describes itself, and so leaves a plan nothing to assume."""
+    plan = answer_or_need(plan_of, run) if run.documents.descriptions else None
+    return plan if isinstance(plan, Plan) and plan.baseline.measured_step_ms else None
 
 
 def plan_for(run: LoadedRun, changes: Sequence[object]) -> Plan:
@@ -76,6 +84,8 @@ def _assumptions(planner: Planner) -> list[str]:
         words.append("nccl-tests' output is not used, as it times no small all-reduce. Run all_reduce_perf -b 8.")
     if setup.holding.dp > 1 or setup.holding.ep > 1:
         words.append("Expert and data parallelism stay as they are, and their own communication is not counted.")
+    if is_on_cpu(deployment):
+        return [*words, "This run is on CPU, and the formula is for GPUs. Beyond the loads measured, it is rough."]
     if setup.hardware.arithmetic is None:
         words.append("The GPU's arithmetic is unknown, so large batches will be slower than shown.")
     if planner.now.kv_cache_tokens is None:

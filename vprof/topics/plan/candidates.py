@@ -5,6 +5,7 @@ from dataclasses import replace
 from vprof import thresholds
 from vprof.catalog.dtypes import BF16
 from vprof.catalog.machines import GPUS_IN_A_SERVER, four_bit_formats, is_alone_in_its_machine, runs_fp8
+from vprof.deployment import is_on_cpu
 from vprof.predict.setup import NETWORKS, Setup
 from vprof.topics.ceiling.advice import DRAFT_TOKENS_TO_TRY
 from vprof.topics.plan.changes import changed
@@ -19,7 +20,9 @@ _MOST_GPUS = 64
 def sensible_options(planner: Planner) -> list[Outcome]:
     """The fastest per request first, and last those that do not fit."""
     setup = planner.setup
-    if planner.now.step_ms is None:
+    if is_on_cpu(planner.run.deployment):
+        changes = more_requests(setup)
+    elif planner.now.step_ms is None:
         changes = [*_enough_gpus(planner), *(each for each in smaller_weights(setup) if planner.option(each).fits)]
     elif planner.now.fits is False:
         check = planner.capacity.check(setup)

@@ -11,6 +11,7 @@ from vprof.predict.calibration import Prediction
 from vprof.predict.setup import NETWORKS, Setup
 from vprof.predict.step_time import step_budget
 from vprof.topics.advice import for_engine, takes_vllm_flags
+from vprof.topics.clocks.analysis import clocks_of
 from vprof.topics.kernels.findings import deepgemm_disabled, marlin_fallback, untuned_kernels
 from vprof.topics.plan.describe import USE_RDMA
 from vprof.topics.plan.measured import traced_ops
@@ -136,7 +137,12 @@ def _slow_kernels(case: _Case) -> Cause:
 
 def _low_clock(case: _Case) -> Cause:
     shown: tuple[Status, str] = ("possible", "")
-    if _slow_kernels(case).status == "ruled out":
+    clocks = clocks_of(case.planner.run)
+    if low := [clock for clock in clocks if clock.is_low]:
+        shown = ("confirmed", f"a GPU worked at {low[0].mhz:,.0f} MHz: see low-clock")
+    elif clocks and all(clock.is_usual for clock in clocks) and len(clocks) >= case.healthy.gpus:
+        shown = ("ruled out", "the GPUs ran at their usual clock")
+    elif _slow_kernels(case).status == "ruled out":
         shown = ("ruled out", "it would slow the traced kernels")
     test = (
         "nvidia-smi --query-gpu=clocks.sm,clocks.max.sm --format=csv",

@@ -9,7 +9,7 @@ import pandas as pd
 from vprof import thresholds
 from vprof.catalog.roles import COMM_ROWS
 from vprof.catalog.step_costs import STEP_COSTS
-from vprof.deployment import Origin
+from vprof.deployment import Origin, is_on_cpu
 from vprof.loads.choice import batch_of
 from vprof.phrases import counted
 from vprof.predict.calibration import Measurement
@@ -78,6 +78,9 @@ def evidence_of(run: LoadedRun, deployed: Setup) -> Evidence:
     if (phase := run.trace.main_phase) and phase.name in ("decode", "unknown") and runs_without_graphs(run, phase):
         deployed = replace(deployed, eager=True)
 
+    if is_on_cpu(deployment):  # where there are no graphs to be without
+        deployed = replace(deployed, eager=False)
+
     nothing = Evidence(deployed, knows_batch=knows_batch, knows_context=knows_context)
     set_aside: list[str] = []
     for reader in (_in_the_trace, _in_the_benchmarks, _in_the_log, _in_the_metrics, _in_the_flag):
@@ -93,7 +96,7 @@ def _in_the_trace(run: LoadedRun, nothing: Evidence) -> Evidence | str | None:
     if not (measured and measured.step_ms):
         return None
     if run.health.host_bound and slows_the_host(run):
-        instead = "" if run.given_rate else " Pass the rate without it as --rate."
+        instead = "" if run.given_rate or run.own_loads else " Pass the rate without it as --rate."
         return f"The profiler slowed the traced steps, so they are not used.{instead}"
     if not nothing.knows_batch:
         return "The trace does not show how many requests were decoding, so it is not used: pass --batch N."

@@ -4,6 +4,7 @@ from dataclasses import replace
 from functools import cached_property
 
 from vprof import thresholds
+from vprof.deployment import is_on_cpu
 from vprof.errors import VprofError
 from vprof.model.hardware import hardware_of
 from vprof.predict.calibration import Prediction, Predictor
@@ -37,7 +38,7 @@ class Planner:
 
     @cached_property
     def _why_measurements_are_unfit(self) -> str | None:
-        if not self.evidence.measurements:
+        if not self.evidence.measurements or is_on_cpu(self.run.deployment):  # its speed is known from nothing else
             return None
         if self.setup.eager:
             return _EAGER
@@ -192,6 +193,7 @@ def _mismatch(run: LoadedRun) -> str | None:
 
 @once_per_run
 def known_planner(run: LoadedRun) -> Planner | None:
-    """For answers that go on without predictions."""
+    """For answers that go on without predictions. What is healthy is known only for GPUs."""
     planner = answer_or_need(planner_of, run)
-    return None if isinstance(planner, str) or planner.evidence.is_contradicted or run.trace.host_only else planner
+    has_no_gpu = run.trace.host_only or is_on_cpu(run.deployment)
+    return None if isinstance(planner, str) or planner.evidence.is_contradicted or has_no_gpu else planner

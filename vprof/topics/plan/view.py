@@ -4,6 +4,7 @@ from dataclasses import asdict, replace
 
 import pandas as pd
 
+from vprof import thresholds
 from vprof.phrases import capitalised, counted, figure
 from vprof.render.blocks import UNKNOWN, Block, Code, Column, Heading, Table, Text
 from vprof.render.display import shows
@@ -17,9 +18,24 @@ def plan_view(plan: Plan) -> list[Block]:
     return [Heading("Plan"), *plan_opening(plan), *plan_details(plan)]
 
 
+_BRIEF_CHANGES = 3
+
+
 @shows(Expected)
 def expected_brief(expected: Expected) -> list[Block]:
     return [Text(f"{expected_words(expected)} {assumed_words(expected)}".strip())]
+
+
+def plan_brief(plan: Plan) -> list[Block]:
+    """The changes that give most to one request, and the one that gives most in all."""
+    fitting = [outcome for outcome in plan.outcomes if outcome.fits is not False and outcome.tokens_per_s]
+    faster = [outcome for outcome in fitting if (outcome.gain_percent or 0) >= thresholds.WORTH_A_CHANGE_PERCENT]
+    larger = [outcome for outcome in fitting if outcome.batch > plan.now.batch]
+    chosen = [*faster[:_BRIEF_CHANGES], *sorted(larger, key=lambda outcome: outcome.batch)[-1:]]
+    if not chosen:
+        return []
+    opening = Text("The tokens/s predicted after a change. For more changes, and their flags, see vprof plan.", "muted")
+    return [opening, _table(replace(plan, outcomes=chosen))]
 
 
 def plan_opening(plan: Plan) -> list[Block]:

@@ -97,7 +97,7 @@ def host_bound(run: LoadedRun, phase: Phase) -> Finding | None:
         fix = "Turn CUDA graphs on first."
     elif run.health.stacks and not profilers_share(run):
         fix = "Record again without stacks before you act on this: they may be the whole cause."
-    elif slows_the_host(run) and not run.given_rate:
+    elif slows_the_host(run) and not (run.given_rate or run.trace.profiler_costs):
         fix = "Measure the rate without the profiler before you act on this: it may be the whole cause."
     elif phase.name == "decode" and run.deployment.engine == "vLLM":
         fix = (

@@ -20,6 +20,7 @@ from vprof.tables.load import Load
 from vprof.topics.capture.profiler import unprofiled_note
 from vprof.topics.ceiling.analysis import ADD_THE_MODEL, ceiling_or_need, known_ceiling
 from vprof.topics.ceiling.result import Ceiling
+from vprof.topics.clocks.analysis import GpuClock, clocks_of
 from vprof.topics.comm.analysis import Comm, comm_of
 from vprof.topics.inputs.findings import ceiling_refusal
 from vprof.topics.kernels.analysis import Kernels, holds_kernels, kernels_of
@@ -29,15 +30,17 @@ from vprof.topics.ops.analysis import ops_of
 from vprof.topics.ops.result import Ops, PhaseOps
 from vprof.topics.ops.tabled import table_step
 from vprof.topics.ops.traced import main_phase_ops
+from vprof.topics.plan.analysis import plan_of_a_described_run
 from vprof.topics.plan.expected import expected_of
-from vprof.topics.plan.result import Expected
-from vprof.topics.rate import Rate, measured_load, rate_of
+from vprof.topics.plan.result import Expected, Plan
+from vprof.topics.rate import Rate, measured_load, rate_of, replicas_batch
 from vprof.topics.startup.analysis import holds_a_start, startup_of
 from vprof.topics.startup.result import Start, Startup
 from vprof.topics.steps.analysis import steps_of
 from vprof.topics.steps.large_rows import large_row_notes
 from vprof.topics.together import findings_of
 from vprof.trace.phases import Phase
+from vprof.trace.profiler_cost import ProfilerCost
 from vprof.trace.run_trace import RunTrace
 
 
@@ -81,6 +84,9 @@ class Summary(Result):
     moe: Moe | None
     ceiling: Ceiling | None
     expected: Expected | None  # of a healthy deployment
+    plan: Plan | None  # of a capture that describes itself
+    profiler_cost: list[ProfilerCost]  # where such a capture measured it
+    gpu_clocks: list[GpuClock]
     table_ops: Ops | None  # of kernel tables with a config
     starts: tuple[Start, ...]
     serving: Serving | None
@@ -104,7 +110,7 @@ def summary_of(run: LoadedRun) -> Summary:
     return Summary(
         schema=SCHEMA,
         simulated=trace.simulated,
-        engine=deployment.engine if deployment.is_from(Origin.TRACE, "engine") else None,
+        engine=deployment.engine if deployment.sources.get("engine") in (Origin.TRACE, Origin.PLUGIN) else None,
         deployment=deployment,
         rate=rate_of(run),
         ranks=trace.rank_frame,
@@ -118,6 +124,9 @@ def summary_of(run: LoadedRun) -> Summary:
         moe=moe if moe.time or moe.experts else None,
         ceiling=known_ceiling(run),
         expected=expected_of(run),
+        plan=plan_of_a_described_run(run),
+        profiler_cost=trace.profiler_costs,
+        gpu_clocks=clocks_of(run),
         table_ops=ops_of(run) if table_step(run) else None,
         starts=() if run.sifted.log_is_foreign else startup.starts,
         serving=run.log.serving,
@@ -125,6 +134,7 @@ def summary_of(run: LoadedRun) -> Summary:
         loads=[load for load in run.measured if load.is_of_requests],
         notes=[
             *_trace_notes(trace, bool(run.options.window)),
+            *_load_notes(run),
             *unprofiled_note(run),
             *large_row_notes(run, [finding.id for finding in findings]),
             *run.sifted.notes,
@@ -149,6 +159,25 @@ def _ceiling_notes(run: LoadedRun) -> list[str]:
         return [need]
     decoded = run.trace.phases["decode"] or (run.log.serving and len(run.log.serving.by_batch)) or measured_load(run)
     return [ADD_THE_MODEL] if decoded and not run.trace.host_only else []
+
+
+def _load_notes(run: LoadedRun) -> list[str]:
+    """What a capture of `vprof record --load` does and does not show."""
+    notes = []
+    if run.own_loads and (run.documents.expert_counts or run.deployment.may_draft):
+        subject = "Expert load" if run.documents.expert_counts else "What speculation gives"
+        notes.append(f"{subject} depends on the prompts, and these were vprof's. For yours, record without --load.")
+    if len(run.own_loads) < 2 or not run.trace.phases["decode"] or run.options.window:
+        return notes
+    steps, windows = run.trace.steady_steps("decode"), []
+    for load in run.own_loads:
+        own = steps[steps["requests"] == replicas_batch(load, run.deployment.dp or 1)]
+        # A heavier load's first and last steps may have this batch too.
+        stretches = (own["start_ns"].diff() / 1e6 > thresholds.STALL_TIMES_USUAL * own["ms"].median()).cumsum()
+        if len(own := own[stretches.isin(stretches.mode()[:1])]):
+            seconds = own["start_ns"] / 1e9
+            windows.append(f"--window {seconds.min():.2f}:{seconds.max():.2f} for {load.concurrency}")
+    return [*notes, f"The traced figures are of all the loads together. For one alone, pass {listed(windows)}."]
 
 
 def _trace_notes(trace: RunTrace, windowed: bool) -> list[str]:

@@ -6,6 +6,7 @@ from vprof.render.display import shows
 from vprof.tables.link_test import LinkTest
 from vprof.tables.load import OFFLINE_KINDS
 from vprof.topics.ceiling.view import ceiling_brief
+from vprof.topics.clocks.view import clocks_brief
 from vprof.topics.comm.view import comm_brief
 from vprof.topics.kernels.analysis import Kernels
 from vprof.topics.kernels.shares import KernelShares
@@ -13,8 +14,8 @@ from vprof.topics.kernels.shares_view import kernel_tables_view
 from vprof.topics.kernels.view import kernel_table
 from vprof.topics.moe.load_view import experts_brief
 from vprof.topics.ops.view import ops_brief, table_brief
-from vprof.topics.plan.view import expected_brief
-from vprof.topics.rate import FROM_THE_FLAG
+from vprof.topics.plan.view import expected_brief, plan_brief
+from vprof.topics.rate import FROM_A_BENCHMARK, FROM_THE_FLAG
 from vprof.topics.requests.view import requests_brief
 from vprof.topics.serving.view import serving_brief
 from vprof.topics.startup.view import startup_brief
@@ -63,16 +64,19 @@ def headline(summary: Summary) -> str:
 
 
 def verdict_blocks(summary: Summary) -> list[Block]:
-    blocks = [*_given_rate(summary), *_trace(summary)]
+    loads = requests_brief(summary.loads, summary.main_load)
+    # vprof's own client timed the requests without the profiler, which the log's averages cannot add to.
+    client_leads = bool(summary.rate and summary.rate.source == FROM_A_BENCHMARK and main_phase(summary.phases))
+    blocks = [*loads, Text("With the profiler:", "muted")] if client_leads else _given_rate(summary)
+    blocks += _trace(summary)
     if isinstance(summary.kernels, KernelShares):
         blocks += kernel_tables_view(
             summary.kernels, _TOP_KERNELS, table_brief(summary.table_ops) if summary.table_ops else []
         )
     if summary.startup and not _start_is_aside(summary):
         blocks += startup_brief(summary.startup)
-    if summary.serving:
-        blocks += serving_brief(summary.serving)
-    blocks += requests_brief(summary.loads, summary.main_load)
+    if not client_leads:
+        blocks += [*(serving_brief(summary.serving) if summary.serving else []), *loads]
     blocks += [Text(_offline_words(bench), "strong") for bench in summary.benchmarks if bench.kind in OFFLINE_KINDS]
     if not summary.comm and not (
         summary.table_ops and summary.table_ops.all_reduces and summary.table_ops.all_reduces.link_us
@@ -82,6 +86,8 @@ def verdict_blocks(summary: Summary) -> list[Block]:
         blocks += experts_brief(summary.moe.experts)
     blocks += ceiling_brief(summary.ceiling) if summary.ceiling else []
     blocks += expected_brief(summary.expected) if summary.expected else []
+    blocks += plan_brief(summary.plan) if summary.plan else []
+    blocks += clocks_brief(summary.gpu_clocks)
     if summary.startup and not (blocks or summary.findings):
         return [Text(_NOTHING_IN_THE_LOG, "strong")]
     return blocks

@@ -1,12 +1,12 @@
 """The ranges that mark steps on the host: the engine's own, or those that the user names."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
 
-from vprof.catalog.markers import MARKERS, Label, Marker
+from vprof.catalog.markers import MARKERS, Label, Marker, context_length
 from vprof.intervals import Array
 from vprof.tables.events import Events
 
@@ -27,8 +27,9 @@ def engine_markers(events: Events) -> MarkedRanges | None:
     any_marker = re.compile("|".join(marker.pattern.pattern for marker in MARKERS))
     candidates = [code for code in names_in_use if any_marker.match(events.names[code])]
     for marker in MARKERS:
+        matches = {code: match for code in candidates if (match := marker.pattern.match(events.names[code]))}
         labels = {
-            code: marker.read(match) for code in candidates if (match := marker.pattern.match(events.names[code]))
+            code: replace(marker.read(match), context=context_length(match.string)) for code, match in matches.items()
         }
         if labels:
             ranges = _outermost(events.ranges, list(labels))

@@ -139,7 +139,7 @@ def label_step(clues: StepClues) -> StepLabel:
 
 
 def label_steps(timeline: Timeline, step_of: Array, marked: Sequence[Label], marker: str | None) -> pd.DataFrame:
-    """The fields of StepLabel, with the plug-in's `number`, `marked_decoding` and the kind of `marker`."""
+    """The fields of StepLabel, with the plug-in's `number`, `marked_decoding`, `context` and the kind of `marker`."""
     return _table(for_each(label_step, gather_clues(timeline, step_of, marked)), marked, marker)
 
 
@@ -159,6 +159,7 @@ def _table(labels: Sequence[StepLabel], marked: Sequence[Label], marker: str | N
             **columns,
             "number": np.array([label.number for label in marked], float),
             "marked_decoding": np.array([label.decoding for label in marked], float),
+            "context": np.array([label.context for label in marked], float),
             "marker": pd.Series([marker] * len(marked), dtype=object),
         }
     )

@@ -1,0 +1,65 @@
+"""The recorder's side of a hidden folder of small files, which it shares with the plug-in and with `--again`.
+
+Windows are numbered from 1. A file holds JSON, or nothing.
+
+    from the plug-in   ready, scheduler, headless, nodes, ray   what kind of engine this node runs
+                       broken, fills-memory, no-routes          what to warn of
+                       open-N, stepping-N, close-N              a window's edges; it waits for the answer
+                       ending                                   vLLM is about to kill its workers
+                       busy-PID                                 there while a worker has requests
+                       worker-PID, skipped-N-PID, experts-PID   for the capture's description
+    to the plug-in     order-N                                  a window to record
+                       opened-N, closed-N, ended                the answers
+                       recording                                there while nsys records
+    with --again       kept, again-ID, cancel-ID, reply-ID      see again.py
+"""
+
+import contextlib
+import json
+import time
+from pathlib import Path
+from typing import Any
+
+
+class Signals:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._heard: dict[str, float] = {}  # and when each first came
+
+    def tell(self, name: str, content: object = None) -> None:
+        self._heard.setdefault(name, time.monotonic())
+        draft = self.folder / f".{name}"
+        with contextlib.suppress(OSError):  # the plug-in gives up waiting by itself
+            draft.write_text(json.dumps(content))
+            draft.replace(self.folder / name)
+
+    def withdraw(self, name: str) -> None:
+        with contextlib.suppress(OSError):
+            (self.folder / name).unlink()
+
+    def heard(self, name: str) -> bool:
+        if name not in self._heard and (self.folder / name).exists():
+            self._heard[name] = time.monotonic()
+        return name in self._heard
+
+    def since(self, name: str) -> float:
+        return time.monotonic() - self._heard[name] if self.heard(name) else 0
+
+    def names(self, prefix: str) -> list[str]:
+        try:
+            return sorted(path.name for path in self.folder.iterdir() if path.name.startswith(prefix))
+        except OSError:
+            return []
+
+    def read(self, name: str) -> Any:
+        try:
+            return json.loads((self.folder / name).read_text())
+        except (OSError, ValueError):
+            return None
+
+    def read_all(self, prefix: str) -> list[Any]:
+        return list(filter(None, map(self.read, self.names(prefix))))
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self.names("busy-"))
