@@ -18,6 +18,7 @@ import msgspec
 from tests.record import standin
 from vprof.nsys.find import INSTALL_HINT, find_nsys
 from vprof.plugin import vprof_plugin
+from vprof.plugin.vprof_plugin.signals import Signals
 
 BATCHES = (1, 32, 256)
 ROUNDS, STEPS = 100, 100
@@ -41,9 +42,8 @@ def engine_step(requests, wrapped):
         update_from_output=lambda *_: outputs,
     )
     if wrapped:
-        window = vprof_plugin.Window()
-        vprof_plugin.WorkerLabels(worker, window)
-        vprof_plugin.SchedulerLabels(scheduler, window)
+        vprof_plugin.watch_worker(worker, Signals.of_the_recorder())
+        vprof_plugin.watch_scheduler(scheduler, Signals.of_the_recorder())
 
     def step():
         scheduler.has_requests()  # vLLM asks twice a step
@@ -68,7 +68,7 @@ def measure(requests):
     vprof_plugin.register()
     bare, wrapped = engine_step(requests, False), engine_step(requests, True)
     cost = statistics.median(microseconds(wrapped) - microseconds(bare) for _ in range(ROUNDS))
-    if vprof_plugin._broken:
+    if vprof_plugin.hooks.broken:
         sys.exit("The plug-in stepped aside, so nothing was measured.")
     print(f"batch {requests:>3}: {cost:.1f} us a step")
 
@@ -79,7 +79,7 @@ def main():
     # A process for each batch, since a name that nsys has seen before costs less.
     for requests in BATCHES:
         with tempfile.TemporaryDirectory() as folder:
-            Path(folder, "opened").touch()
+            Path(folder, "opened-1").touch()
             variables = {"VPROF_PLUGIN": "1", "VPROF_SIGNALS": folder, "VPROF_SKIP": "0", "VPROF_SECONDS": "600"}
             profile = [nsys, "profile", "--trace=nvtx", "--sample=none", "--cpuctxsw=none", f"--output={folder}/report"]
             command = [*profile, sys.executable, "-m", "benchmarks.plugin_cost", str(requests)]

@@ -1,36 +1,62 @@
 import contextlib
+import json
 import os
+import re
+import signal
 import sqlite3
 import subprocess
 import sys
 import time
+import uuid
 from collections import defaultdict
 from pathlib import Path
+from urllib.request import ProxyHandler, build_opener
 
 VPROF = [sys.executable, "-c", "from vprof.cli.main import main; main()"]
 STANDIN = [sys.executable, str(Path(__file__).with_name("standin.py"))]
 PATIENCE_S = 120
+STEP, SAMPLE, OUTPUT, RANK = (f"vprof/1 {kind}" for kind in ("step n=", "sample n=", "output n=", "rank rank="))
 
 
 class Recorder:
     """A running `vprof record` or record.sh, with a bare environment, in a folder of its own."""
 
     def __init__(self, command, folder, nsys):
-        self.folder, self.nsys = folder, nsys
+        self.folder, self.nsys, self.mark = folder, nsys, uuid.uuid4().hex
         folder.mkdir(exist_ok=True)
-        self.said = folder / "terminal.txt"
-        variables = {"PATH": os.defpath, "VPROF_NSYS": str(nsys), "VPROF_PYTHON": sys.executable, "COLUMNS": "500"}
-        variables |= {"HOME": str(folder), "VPROF_CACHE": os.environ["VPROF_CACHE"]}
+        self.said = folder / f"terminal-{self.mark}.txt"
+        variables = {
+            "PATH": f"{folder}/bin:{os.defpath}",
+            "VPROF_NSYS": str(nsys),
+            "VPROF_PYTHON": sys.executable,
+            "COLUMNS": "500",
+        }
+        variables |= {"HOME": str(folder), "RECORDER": self.mark, "VPROF_CACHE": os.environ["VPROF_CACHE"]}
         with self.said.open("w") as terminal:
             self.process = subprocess.Popen(
                 command, cwd=folder, env=variables, stdout=terminal, stderr=terminal, start_new_session=True
             )
 
-    def wait_for(self, text):
+    def wait_for(self, text, times=1):
         deadline = time.monotonic() + PATIENCE_S
-        while text not in self.said.read_text():
+        while self.said.read_text().count(text) < times:
             assert self.process.poll() is None and time.monotonic() < deadline, self.said.read_text()
             time.sleep(0.05)
+
+    def ctrl_c(self):
+        os.killpg(self.process.pid, signal.SIGINT)
+
+    def ask(self, tokens):
+        """The tokens that the stand-in server gives for one request."""
+        self.wait_for("Application startup complete")
+        port = re.search(r"server on http://0.0.0.0:(\d+)", self.said.read_text())[1]
+        body = json.dumps({"max_tokens": tokens}).encode()
+        with build_opener(ProxyHandler({})).open(f"http://127.0.0.1:{port}/v1/completions", body, PATIENCE_S) as reply:
+            return reply.read().count(b'"text"')
+
+    def description(self, output="out"):
+        (path,) = (self.folder / output).glob("*.json")
+        return json.loads(path.read_text())
 
     def finish(self, status=0):
         """What it printed, once it has ended with that status and left no process behind."""
@@ -42,14 +68,14 @@ class Recorder:
         found = []
         for process in Path("/proc").glob("[0-9]*"):
             with contextlib.suppress(OSError):
-                if f"HOME={self.folder}".encode() in (process / "environ").read_bytes().split(b"\0"):
+                if f"RECORDER={self.mark}".encode() in (process / "environ").read_bytes().split(b"\0"):
                     found.append(int(process.name))
         return found
 
     def ranges(self, output="out"):
         """Each process's finished ranges in the report, in order."""
         (report,) = (self.folder / output).glob("*.nsys-rep")
-        export = self.folder / "check.sqlite"
+        export = self.folder / f"check-{uuid.uuid4().hex}.sqlite"
         subprocess.run([self.nsys, "export", "-t", "sqlite", "-q", "true", "-o", export, report], check=True)
         found = defaultdict(list)
         with contextlib.closing(sqlite3.connect(export)) as database:
@@ -67,3 +93,15 @@ def numbers(processes, prefix):
         [int(name.removeprefix(prefix).split()[0]) for name in names if name.startswith(prefix)] for names in processes
     ]
     return [each for each in found if each]
+
+
+def assert_holds(processes, steps, ranks):
+    for prefix in (STEP, SAMPLE, "kernel "):
+        assert numbers(processes, prefix) == [list(steps)] * ranks
+
+
+def program(path, text):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(f"#!/bin/sh\n{text}\n")
+    path.chmod(0o755)
+    return path

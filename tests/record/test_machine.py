@@ -4,17 +4,11 @@ import subprocess
 
 import pytest
 
+from tests.record.support import program
 from vprof.errors import VprofError
 from vprof.nsys import importer, machine
 from vprof.nsys.importer import import_stream
 from vprof.nsys.machine import check_machine
-
-
-def program(path, text):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(f"#!/bin/sh\n{text}\n")
-    path.chmod(0o755)
-    return path
 
 
 def checks(nsys):

@@ -10,8 +10,11 @@ import pytest
 from tests.record.support import VPROF
 from vprof.errors import VprofError
 from vprof.record import plan
-from vprof.record.plan import PLUGIN_FOLDER, Window, check_command, make_plan, prepare
+from vprof.record.command import check_command
+from vprof.record.options import RecordOptions
+from vprof.record.plan import PLUGIN_FOLDER, make_plan, prepare
 from vprof.record.script import write_script
+from vprof.record.window import Window
 
 AWKWARD = ["vllm", "serve", "my model", "--speculative-config", '{"method": "it\'s $HOME"}']
 
@@ -57,11 +60,55 @@ def test_commands_that_nsys_cannot_see_into_are_refused(command, advice):
 
 @pytest.mark.parametrize(
     "given",
-    [{"steps": 0}, {"skip": -1}, {"seconds": float("nan")}, {"steps": 1, "seconds": 1}, {"startup": True, "skip": 0}],
+    [
+        *({"steps": 0}, {"skip": -1}, {"seconds": float("nan")}, {"steps": 1, "seconds": 1}),
+        *({"startup": True, "skip": 0}, {"prompt_tokens": 5}, {"reply_tokens": 5}),
+        *({"load": text} for text in ("", "0", "1,", "1;4", "257", "four", ",".join(map(str, range(1, 18))))),
+        *({"load": "1", name: value} for name, value in (("startup", True), ("skip", 3), ("seconds", 3))),
+        *({"load": "1", name: value} for name, value in (("prompt_tokens", 0), ("reply_tokens", 1), ("steps", 1))),
+        {"load": "1", "steps": 9, "reply_tokens": 9},
+    ],
 )
 def test_a_window_that_makes_no_sense_is_refused(given):
-    with pytest.raises(VprofError, match=f"--{list(given)[-1]}"):
+    with pytest.raises(VprofError, match=f"--{list(given)[-1].replace('_', '-')}"):
         Window(**given)
+
+
+def test_loads_are_sent_lightest_first_and_steps_set_their_replies():
+    window = Window(load="4, 1,4", steps=20)
+    assert (window.concurrencies, window.lengths, window.variables()) == ([1, 4], (256, 20), {})
+
+
+@pytest.mark.parametrize(
+    ("command", "spans"),
+    [
+        ("vllm serve m --nnodes 2", True),
+        ("vllm serve m -n 2", True),
+        ("bash -lc 'vllm serve m -n=2'", True),
+        ("nice -n 5 vllm serve m", False),
+        ("vllm serve m --nnodes=1", False),
+    ],
+)
+def test_nccl_is_asked_for_its_transport_across_nodes(monkeypatch, command, spans):
+    monkeypatch.delenv("NCCL_DEBUG", raising=False)
+    assert ("NCCL_DEBUG" in make_plan(shlex.split(command), Window(), None, Path(sys.executable)).variables()) is spans
+
+
+@pytest.mark.parametrize(
+    ("command", "added"),
+    [
+        ("/opt/bin/vllm serve m", 1),
+        ("env A=1 python -m vllm.entrypoints.openai.api_server", 1),
+        ("vllm serve m --enable-return-routed-experts", 0),
+        ("python generate.py", 0),
+        ("sh -c 'vllm serve m'", 0),
+    ],
+)
+def test_experts_turn_the_routes_on_only_in_a_command_of_vllms(command, added):
+    words = shlex.split(command)
+    planned = make_plan(words, Window(), None, Path(sys.executable), experts=True)
+    assert planned.command == words + ["--enable-return-routed-experts"] * added
+    assert planned.variables()["VPROF_EXPERTS"] == "1"
 
 
 @pytest.mark.parametrize(("command", "message"), [("A=1", "Set variables before"), ("true", "as nsys does")])
@@ -80,14 +127,14 @@ def test_dry_run_prints_one_command_and_writes_nothing(tmp_path, nsys):
 
 
 def test_the_script_needs_no_package_and_keeps_its_defaults_when_moved(tmp_path, nsys):
-    write_script(tmp_path / "written", AWKWARD, Window(skip=0, steps=7), None, nsys)
+    write_script(tmp_path / "written", RecordOptions(AWKWARD, Window(skip=0, steps=7), None, nsys, keep=True))
     moved = (tmp_path / "written").rename(tmp_path / "mounted here")
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "bare"], check=True)
     bare = {"PATH": f"{tmp_path}/bare/bin:{os.defpath}"}
     for given, command in ([], AWKWARD), (["--", "other"], ["other"]):
         words = shlex.split(subprocess.check_output([moved / "record.sh", "--dry-run", *given], env=bare, text=True))
         assert words[-len(command) :] == command
-        assert {"VPROF_SKIP=0", "VPROF_STEPS=7", f"PYTHONPATH={moved}/lib/vprof/plugin"} <= set(words)
+        assert {"VPROF_SKIP=0", "VPROF_STEPS=7", "VPROF_KEEP=1", f"PYTHONPATH={moved}/lib/vprof/plugin"} <= set(words)
         assert any(word.startswith(f"--output={moved}/vprof-") for word in words)
 
 

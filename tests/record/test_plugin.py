@@ -1,4 +1,5 @@
-import importlib.util
+import importlib
+import pickle
 import sys
 from multiprocessing.process import BaseProcess
 from types import SimpleNamespace as Data
@@ -7,6 +8,7 @@ import pytest
 
 from tests.record import standin
 from tests.record.standin import batch, config
+from vprof.catalog.markers import PLUGIN, context_length
 from vprof.record.plan import PLUGIN_FOLDER
 
 
@@ -23,9 +25,10 @@ class Engine:
             monkeypatch.setitem(sys.modules, name, module)
         monkeypatch.setenv("VPROF_PLUGIN", "1")
         monkeypatch.delenv("VPROF_SIGNALS", raising=False)
-        spec = importlib.util.spec_from_file_location("vprof_plugin", PLUGIN_FOLDER / "vprof_plugin.py")
-        self.plugin = importlib.util.module_from_spec(spec)
-        spec.loader.exec_module(self.plugin)
+        monkeypatch.syspath_prepend(PLUGIN_FOLDER)
+        for name in [name for name in sys.modules if name.startswith("vprof_plugin")]:
+            del sys.modules[name]
+        self.plugin = importlib.import_module("vprof_plugin")
 
     def worker(self, settings=None, rank=0):
         self.plugin.register()
@@ -54,18 +57,75 @@ def test_only_busy_serving_steps_are_numbered(engine):
         "phase name=compile_or_warm_up_model",
         "step n=1 context_requests=1 context_tokens=30 generation_requests=0 generation_tokens=0",
         "sample n=1",
-        "step n=2 context_requests=2 context_tokens=105 generation_requests=1 generation_tokens=4",
+        "step n=2 context_requests=2 context_tokens=105 generation_requests=1 generation_tokens=4 generation_length=19",
     ]
     assert engine.events.count("pop") == len(engine.labels())
 
 
 def test_a_vllm_that_does_not_count_outputs_still_tells_drafts_from_prefill(engine):
     scheduled = batch(cached={"drafting": (4, 0), "chunk": (100, 0), "plain": (1, 0)}, drafts={"drafting": [1, 2, 3]})
-    del scheduled.scheduled_cached_reqs.num_output_tokens
+    for name in ("num_output_tokens", "num_computed_tokens", "resumed_req_ids"):
+        delattr(scheduled.scheduled_cached_reqs, name)
     engine.worker().execute_model(scheduled)
     assert engine.labels("step") == [
         "step n=1 context_requests=1 context_tokens=100 generation_requests=2 generation_tokens=5"
     ]
+
+
+def test_a_preempted_requests_recompute_is_prefill_to_its_last_chunk(engine):
+    """It has output already, and so looks like a request that checks 63 draft tokens."""
+    steps = [
+        (batch(cached={"back": (64, 90), "other": (1, 5)}, resumed=["back"]), True),
+        (batch(cached={"other": (1, 6)}), True),
+        (batch(cached={"back": (33, 90), "other": (1, 7)}), False),
+        (batch(cached={"back": (1, 91), "other": (1, 8)}), False),
+    ]
+
+    def schedule(self):
+        scheduled, has_more = steps.pop(0)
+        self.requests = {"back": Data(is_prefill_chunk=has_more), "other": Data(is_prefill_chunk=False)}
+        return scheduled
+
+    engine.scheduler.schedule = schedule
+    worker = engine.worker()
+    scheduler = engine.scheduler(config())
+    while steps:
+        worker.execute_model(pickle.loads(pickle.dumps(scheduler.schedule())))
+    labels = [PLUGIN.read(PLUGIN.pattern.match(f"vprof/1 {label}")) for label in engine.labels("step")]
+    assert [label.phase for label in labels] == ["mixed", "decode", "mixed", "decode"]
+    assert not any(label.speculative for label in labels)
+    assert [context_length(f"vprof/1 {label}") for label in engine.labels("step")] == [12, 13, 14, (98 + 15) / 2]
+
+
+def test_dummy_passes_and_the_growth_of_the_cache_are_labelled(engine, monkeypatch):
+    for method in ("execute_dummy_batch", "extend_kv_cache"):
+        monkeypatch.setattr(standin.Worker, method, lambda *_: None, raising=False)
+    worker = engine.worker()
+    worker.extend_kv_cache(100)
+    worker.execute_model(batch(new={"a": 1}))
+    worker.execute_dummy_batch()
+    assert engine.labels("phase")[-1] == "phase name=extend_kv_cache"
+    assert engine.labels("dummy") == ["dummy after=1"]
+    dummy = PLUGIN.read(PLUGIN.pattern.match("vprof/1 dummy after=1"))
+    assert (dummy.requests, dummy.phase, dummy.number) == (0, None, None)
+
+
+@pytest.mark.parametrize(
+    ("extends", "share", "fills"), [(True, None, True), (True, 0.98, True), (True, 0.85, False), (False, None, False)]
+)
+def test_only_a_cache_that_grows_unchecked_fills_the_memory(engine, extends, share, fills):
+    settings = config(fills_memory=extends)
+    settings.cache_config.gpu_memory_utilization = share
+    assert engine.plugin.description.fills_memory(settings) is fills
+
+
+def test_a_part_that_vllm_has_moved_leaves_the_rest_of_the_description(engine):
+    worker = engine.worker()
+    del worker.vllm_config.model_config.hf_config
+    described = engine.plugin.description.describe(worker)
+    assert {"version", "settings", "weights", "device"} <= set(described)
+    assert "config" not in described
+    assert standin.SECRET not in str(described)
 
 
 def test_output_counts_what_every_client_gets(engine):

@@ -1,53 +1,25 @@
-"""The real nsys around the stand-in engine."""
+"""The real nsys around the stand-in engine: one window, and each way in which it can end."""
 
-import contextlib
-import os
-import signal
 import sys
 import tempfile
 
 import pytest
 
-from tests.record.support import STANDIN, VPROF, Recorder, numbers
-from vprof.record.plan import Window
-from vprof.record.script import write_script
-
-STEP, SAMPLE, OUTPUT, RANK = (f"vprof/1 {kind}" for kind in ("step n=", "sample n=", "output n=", "rank rank="))
-
-
-@pytest.fixture
-def start(tmp_path, nsys):
-    """Most tests go through record.sh, which is the same recorder without the summary, and so quicker."""
-    script = [write_script(tmp_path / "a kit", [], Window(), None, None)]
-    started = []
-
-    def start(options, engine, *, program=script, node="node", output="out", command=STANDIN):
-        arguments = [*program, "-o", output, *options.split(), "--", *command, *engine.split()]
-        started.append(Recorder(arguments, tmp_path / node, nsys))
-        return started[-1]
-
-    yield start
-    for recorder in started:
-        for pid in recorder.processes():
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(pid, signal.SIGKILL)
-
-
-def assert_holds(processes, steps, ranks):
-    for prefix in (STEP, SAMPLE, "kernel "):
-        assert numbers(processes, prefix) == [list(steps)] * ranks
+from tests.record.support import OUTPUT, RANK, VPROF, assert_holds, numbers
 
 
 def test_a_server_gives_exactly_the_window_and_a_summary(start):
     output = "my 100%h capture"
-    recorder = start("--skip 6 --steps 9", "--tp 2 --idle-s 0.2", program=[*VPROF, "record"], output=output)
+    recorder = start(
+        "--skip 6 --steps 9", "--tp 2 --idle-s 0.2 --linger-s 600", program=[*VPROF, "record"], output=output
+    )
     said = recorder.finish()
     processes = recorder.ranges(output)
     assert_holds(processes, range(7, 16), ranks=2)
     assert numbers(processes, OUTPUT) == [list(range(7, 16))]
     assert sorted(numbers(processes, RANK)) == [[0], [1]]
     files = {path.suffix: path for path in (recorder.folder / output).iterdir()}
-    assert sorted(files) == [".log", ".nsys-rep", ".sqlite"]
+    assert sorted(files) == [".json", ".log", ".nsys-rep", ".sqlite"]
     assert len({path.stem for path in files.values()}) == 1
     assert "finished step 15\n" in files[".log"].read_text()
     for text in ("Waiting for load", "finished step 15\n", "9 decode steps"):
@@ -63,10 +35,10 @@ def test_a_worker_in_the_schedulers_process_finishes_its_last_gpu_work(start):
 
 
 @pytest.mark.parametrize("window", ["--steps 5", "--seconds 0.3"])
-def test_a_headless_node_records_the_same_steps_as_its_head(start, window):
+def test_a_headless_node_records_the_steps_that_its_head_was_told(start, window):
     with tempfile.TemporaryDirectory() as short:  # a socket's path is limited to 107 bytes
         head = start(f"--skip 2 {window}", f"--tp 2 --steps 30 --linger-s 1 --head {short}/link")
-        other = start(f"--skip 2 {window}", f"--tp 2 --headless {short}/link", node="other")
+        other = start("", f"--tp 2 --headless {short}/link", node="other")
         head.finish()
         other.finish()
     processes = head.ranges()
@@ -79,7 +51,7 @@ def test_a_headless_node_records_the_same_steps_as_its_head(start, window):
 def test_ctrl_c_keeps_every_finished_step(start):
     recorder = start("--skip 0 --steps 1000", "--tp 2 --steps 8 --linger-s 600")
     recorder.wait_for("finished step 8")
-    os.killpg(recorder.process.pid, signal.SIGINT)
+    recorder.ctrl_c()
     assert "ended early" in recorder.finish()
     assert_holds(recorder.ranges(), range(1, 9), ranks=2)
 
@@ -87,7 +59,7 @@ def test_ctrl_c_keeps_every_finished_step(start):
 def test_ctrl_c_before_any_load_says_so(start):
     recorder = start("", "--idle-s 600")
     recorder.wait_for("Waiting for load")
-    os.killpg(recorder.process.pid, signal.SIGINT)
+    recorder.ctrl_c()
     assert "Nothing was recorded. It was interrupted before step 21" in recorder.finish(2)
 
 
@@ -104,8 +76,27 @@ def test_a_crash_is_reported_with_its_status_and_log(start, skip, reports):
     (log,) = recorder.folder.glob("out/*.log")
     assert "exit status 7" in said
     assert str(log) in said
+    assert "The first error in its log is: RuntimeError: the stand-in crashed" in said
     assert "the stand-in crashed" in log.read_text()
     assert len(list(recorder.folder.glob("out/*.nsys-rep"))) == reports
+
+
+def test_an_engine_that_dies_before_the_window_is_a_crash_although_its_server_ends_well(start):
+    recorder = start("", "--crash-at 4 --crash-status 0", program=[*VPROF, "record"])
+    said = recorder.finish(2)
+    assert "Nothing was recorded. vLLM's engine died. The first error in its log is: RuntimeError: the stand-in" in said
+    assert "[server-crashed]" in said
+    assert "Send more load" not in said
+
+
+def test_requests_in_flight_and_those_right_behind_them_finish(start):
+    recorder = start("--skip 12 --steps 3", "--serve")
+    assert [recorder.ask(250), recorder.ask(20)] == [250, 20]
+    assert "Letting the requests in flight finish" in recorder.finish()
+    assert_holds(recorder.ranges(), range(13, 16), ranks=1)
+    # The first step reads the prompt, and the second has no output before it from which to be timed.
+    skipped = recorder.description()["skipped_steps"]
+    assert [(requests, context) for requests, context, _ in skipped] == [(1, context) for context in range(8, 18)]
 
 
 def test_a_command_killed_by_a_signal_names_it(start):

@@ -36,11 +36,13 @@ class Ending:
     next_phase: str | None = None
 
 
-def find_ending(start_log: StartLog) -> Ending:
+def find_ending(start_log: StartLog, workers_got_ready: bool = False) -> Ending:
     if refusal := _could_not_listen(start_log):
         cause = find_cause(start_log, [*_trouble_while_starting(start_log), refusal])
         return Ending("failed", None, refusal, cause, "server")
     ready = _ready_line(start_log)
+    if workers_got_ready and not ready and is_a_worker_nodes(start_log):
+        ready = next((line for line in reversed(start_log.milestones) if line.stamped), None)
     served = ready is not None or _shows_serving(start_log)
     trouble = _trouble_while_serving(start_log, ready) if served else _trouble_while_starting(start_log)
     if not trouble:

@@ -12,9 +12,11 @@ from vprof.tables.log import Log
 
 
 class RunLog:
-    def __init__(self, files: Sequence[Log]) -> None:
+    def __init__(self, files: Sequence[Log], workers_got_ready: bool = False) -> None:
+        """`workers_got_ready`: a capture shows that, of the last start. A worker node's log never says it."""
         self.files = files
-        self._endings = {start_log: find_ending(start_log) for start_log in find_starts(files)}
+        starts = find_starts(files)
+        self._endings = {start: find_ending(start, workers_got_ready and start is starts[-1]) for start in starts}
         self.failed_requests = {start_log: failed_requests(start_log, end) for start_log, end in self._endings.items()}
         # The start whose settings and serving describe the run. With no log, it has no lines.
         self.main = main_start(list(self._endings)) or StartLog([])

@@ -94,9 +94,11 @@ def _check_understood(config: Config, kinds: list[str]) -> None:
     """A model of a new kind must not pass for a plain dense one."""
     if name := next(filter(config.get, _NOT_COVERED), None):
         raise config.error(f"vprof cannot yet work out what a model with {name} reads in a step.")
+    # Setting the number of experts to 0 makes an MoE family dense, and leaves its other sizes in the config.
+    has_no_experts = config.get(*EXPERTS) == 0 and not any(map(config.get, EXPERTS))
     for name, value in config.fields.items():
         if type(value) is int and value > 1:
-            if not config.size(*EXPERTS) and _COUNTS_EXPERTS.search(name):
+            if not (config.size(*EXPERTS) or has_no_experts) and _COUNTS_EXPERTS.search(name):
                 raise config.missing(f"{EXPERTS[0]} (as {name:.60} shows an MoE model)")
             if "recurrent" not in kinds and RECURRENT_FIELD.match(name):
                 raise config.missing(f"layer_types (as {name:.60} shows that some layers are recurrent)")

@@ -9,12 +9,12 @@ import pandas as pd
 
 from vprof.readers.bench import serve_load
 from vprof.readers.figures import Figures
-from vprof.readers.model import checked_layers
+from vprof.readers.model import checked_layers, side_file_settings
 from vprof.readers.source import Source
 from vprof.tables.description import FORMAT_KEY, FORMAT_VERSION, Description
 from vprof.tables.expert_counts import EXPERT_COUNTS, ExpertCounts
 from vprof.tables.load import Load
-from vprof.tables.model import LoadedWeights, Model
+from vprof.tables.model import Config, LoadedWeights, Model
 
 _LIMIT_BYTES = 256 << 20
 
@@ -69,7 +69,11 @@ def described_model(descriptions: Sequence[Description]) -> Model | None:
     first = next((item for item in descriptions if item.contents.config), None)
     if first is None:
         return None
-    model = Model(first.label, json.dumps(first.contents.config))
+    config = dict(first.contents.config or {})
+    # vLLM copies ModelOpt's hf_quant_config.json into the config as it stands.
+    if (settings := Config(first.label, config).within("quantization_config")).within("quantization").fields:
+        config["quantization_config"] = side_file_settings(settings.fields, "modelopt")
+    model = Model(first.label, json.dumps(config))
     checked_layers(model)
     return with_loaded_weights(model, descriptions)
 

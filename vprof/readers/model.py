@@ -38,16 +38,20 @@ def read_model(source: Source) -> Model:
     config = read_json_object(source)
     for name, method in _SIDE_FILES.items():
         if source.path.with_name(name).is_file():
-            side = Config(name, read_json_object(Source.at(source.path.with_name(name))))
+            side = read_json_object(Source.at(source.path.with_name(name)))
             own = Config(source.label, text_fields(config)).within("quantization_config")
-            settings = side.within("quantization").fields or side.fields
-            config["quantization_config"] = {"quant_method": method, **settings, **own.fields}
+            config["quantization_config"] = side_file_settings(side, method) | dict(own.fields)
     model = Model(source.label, json.dumps(config))
     layers = checked_layers(model)
     try:
         return replace(model, tensors=read_tensors(source.path.parent, layers or 0))
     except VprofError as error:
         return replace(model, unread_shards=str(error))
+
+
+def side_file_settings(side: Mapping[str, Any], method: str) -> dict[str, Any]:
+    """As they would stand in a config's quantization_config."""
+    return {"quant_method": method, **(Config("", side).within("quantization").fields or side)}
 
 
 def checked_layers(model: Model) -> int | None:

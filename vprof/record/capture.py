@@ -16,13 +16,14 @@ from vprof.record.description import expert_counts, write_description
 from vprof.record.files import CaptureFiles
 from vprof.record.gpu_clocks import GpuClocks
 from vprof.record.load import Load
-from vprof.record.plan import NO_SAMPLING, Plan
+from vprof.record.plan import Plan
 from vprof.record.processes import Job
 from vprof.record.signals import Signals
 from vprof.record.terminal import POLL_S, Terminal
 from vprof.record.window import Window
 
 SETTLE_S = 0.3  # the other ranks end a step a little after the one that returns its output
+HEARD_S = 0.3  # a few of the plug-in's polls
 IDLE_S = 5  # past --seconds, for a step in flight to end the window itself
 HEAD_STARTUP_S = 30  # a node with no API server cannot see when the head's is ready
 OTHER_NODES_S = 120  # for them to write their reports
@@ -122,17 +123,13 @@ class Capture:
             f"{ended} before step {first}, where recording begins. Send more load{', or lower --skip' * (first > 1)}."
         )
 
-    @property
-    def _start_options(self) -> list[str]:
-        """After a session's first window, nsys goes back to its defaults for these."""
-        return [*NO_SAMPLING, self.files.nsys_output]
-
     def _heard(self, signal: str) -> bool:
         return self.signals.heard(f"{signal}-{self.number}")
 
     def _order(self) -> None:
         about = {"number": self.number, "keep": self.running.plan.keep, "name": self.files.folder.name}
-        self.signals.tell(f"order-{self.number}", self.window.edges() | about)
+        self.signals.tell("order", self.window.edges() | about)
+        time.sleep(HEARD_S)
 
     def _say_opened(self) -> None:
         self.opened = True
@@ -140,20 +137,22 @@ class Capture:
         self.signals.tell(f"opened-{self.number}")
 
     def _watch(self) -> None:
-        job = self.running.job
+        job, nsys = self.running.job, self.running.nsys
         while job.running and not self.terminal.interrupts and not self.is_cancelled():
             if self.signals.heard("ray"):
                 raise VprofError(RAY_REFUSAL)
             self._warn()
             if self.signals.is_busy:
                 job.output.end_the_start()
+            if self.follows and not self.opened:  # the head may have given up a window before it opened
+                self.number = max(self.number, self.signals.newest_to_open())
             self.error = self._drive_the_load()
             self.complete = not self.error and self._is_full()
             if self.complete or self.error or self.signals.heard("ending"):
                 return
             if self._heard("open") and not self.opened:
-                if not self.running.nsys.run("start", *self._start_options) and job.running:
-                    self.error = f"nsys could not start recording. {self.running.nsys.complaint}"
+                if not nsys.run("start", *nsys.start_options(self.files)) and job.running:
+                    self.error = f"nsys could not start recording. {nsys.complaint}"
                     return
                 self._say_opened()
             if self._heard("stepping"):
@@ -163,7 +162,11 @@ class Capture:
             time.sleep(POLL_S)
 
     def _warn(self) -> None:
-        if self.number == 1 and self.signals.heard("fills-memory") and self.running.plan.is_on_a_spark:
+        if (
+            self.files == self.running.plan.files
+            and self.signals.heard("fills-memory")
+            and self.running.plan.is_on_a_spark
+        ):
             self.terminal.remind(_FILLS_MEMORY)
         if self.signals.heard("no-routes"):
             self.terminal.remind(_NO_ROUTES)
@@ -193,7 +196,7 @@ class Capture:
         return self.signals.heard("broken") or (is_up and not self.signals.heard("ready"))
 
     def _is_full(self) -> bool:
-        if self._heard("close"):
+        if self._heard("close") or (self.follows and self.signals.newest_to_open() > self.number):
             return True
         if self._load:
             return self._load.is_done and not self._load.error
@@ -205,9 +208,10 @@ class Capture:
 
     def _report_progress(self) -> None:
         if self._lacks_the_plugin():
+            start = [*self.running.plan.control("start"), *self.running.nsys.start_options(self.files)]
             self.terminal.remind(
                 "The plug-in is not at work in this vLLM, so steps cannot be counted. Under load, run "
-                f"`{shlex.join([*self.running.plan.control('start'), *self._start_options])}`, wait a few seconds, "
+                f"`{shlex.join(start)}`, wait a few seconds, "
                 "and press Ctrl-C here."
             )
         elif self.follows:
@@ -226,11 +230,11 @@ class Capture:
             if self.opened:
                 self.terminal.say("Writing the report.")
                 time.sleep(SETTLE_S)
-            self.stopped = self.running.nsys.run("stop")  # also when it was the user who started nsys
+            self.stopped = self.running.nsys.stop(self.files)  # also when it was the user who started nsys
         self.signals.tell(f"closed-{self.number}")
         self.signals.withdraw("recording")
         if self._load and self.complete and self.signals.heard("nodes") and not self.terminal.interrupts:
-            time.sleep(SETTLE_S)  # for the plug-in to hear of it
+            time.sleep(HEARD_S)
             load = self._load
             load.nudge()
             self.terminal.wait(OTHER_NODES_S, lambda: load.is_done)

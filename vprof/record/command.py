@@ -41,7 +41,7 @@ def check_command(command: Sequence[str]) -> None:
 def option_value(command: Sequence[str], *names: str) -> str | None:
     """The first value of a flag or a variable by any of these names, also inside `sh -c '...'`."""
     words = _words(command)
-    for word, following in zip(words, [*words[1:], ""], strict=True):
+    for word, following in itertools.pairwise([*words, ""]):
         name, equals, attached = word.partition("=")
         if (name.replace("_", "-") if name.startswith("--") else name) in names:
             return attached if equals else following
@@ -49,7 +49,10 @@ def option_value(command: Sequence[str], *names: str) -> str | None:
 
 
 def spans_nodes(command: Sequence[str]) -> bool:
-    return option_value(command, "--nnodes", "-n") not in (None, "1")
+    """Before vLLM's own words, -n may be that of `nice` or `srun`."""
+    words = _words(command)
+    own = words[words.index("serve") :] if "serve" in words else []
+    return (option_value(words, "--nnodes") or option_value(own, "-n")) not in (None, "1")
 
 
 def is_headless(command: Sequence[str]) -> bool:

@@ -59,5 +59,10 @@ def _first_error(tail: str) -> str | None:
         if is_error and not WRAPPERS.search(message) and not SIDE_EFFECTS.search(message):
             # Pydantic names what it refuses on the next line.
             whole = following.partition(" [type=")[0] if "validation error" in message else message
-            return shortened(redact(whole[:2000]).removeprefix("Value error, "), 300).rstrip(".")
-    return None
+            return _quoted(whole.removeprefix("Value error, "))
+    # A process that is killed leaves no error of its own.
+    return next((_quoted(message) for message in messages if "died unexpectedly" in message), None)
+
+
+def _quoted(message: str) -> str:
+    return shortened(redact(message[:2000]), 300).rstrip(".")

@@ -23,7 +23,7 @@ WARM_UP_TOKENS = 16
 UNPROFILED_WAVES = 2
 LISTENS_WITHIN_S = 60  # of saying where
 _TRIES_TO_OPEN = 20
-_ORDER_HEARD_S = 0.3  # a few of the plug-in's polls
+_RETRY_S = 0.3
 
 
 class Load:
@@ -76,7 +76,7 @@ class Load:
                 raise VprofError(f"--load cannot reach the server at {self.client.address}.")
             with contextlib.suppress(OSError, http.client.HTTPException):
                 model = self.client.model()
-            time.sleep(0 if model else _ORDER_HEARD_S)
+            time.sleep(0 if model else _RETRY_S)
         self._model, longest = model["id"], model["max_model_len"]
         prompt, reply = self.window.lengths
         if longest and prompt + reply > longest:
@@ -88,10 +88,10 @@ class Load:
     def _open_the_window(self, is_open: Callable[[], bool]) -> None:
         """The engine holds this request's token until nsys has started, so no measured request waits for that."""
         for _ in range(_TRIES_TO_OPEN):
-            time.sleep(_ORDER_HEARD_S)
             self._one_step()
             if is_open():
                 return
+            time.sleep(_RETRY_S)
         raise VprofError("The server answers, but its steps do not reach vprof's plug-in.")
 
     def _one_step(self) -> None:

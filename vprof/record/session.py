@@ -95,8 +95,8 @@ class _Session:
                 self.terminal.remind(self._how_to_go_on())
             if self.signals.is_busy:
                 self.job.output.end_the_start()
-            number = self.capture.number + 1
-            if self.capture.follows and (order := self.signals.read(f"open-{number}")):
+            number = self.signals.newest_to_open() if self.capture.follows else 0
+            if number > self.capture.number and (order := self.signals.read(f"open-{number}")):
                 has_recorded |= self._record_another(self._folder_for(order), Window(), None)
             elif not self.summaries and (request := Request.next(self.signals)):
                 has_recorded |= self._record_another(request.folder, request.window, request)
@@ -111,7 +111,7 @@ class _Session:
 
     def _folder_for(self, order: dict[str, str]) -> Path:
         """Named as the head's is. On a disk that both nodes share, it may be the head's."""
-        folder = self.plan.folder.with_name(Path(order["name"]).name)
+        folder = self.plan.folder.with_name(Path(order.get("name", self.plan.folder.name)).name)
         if CaptureFiles(folder, self.plan.files.host).log.exists() or folder.is_file():
             folder = next_folder(self.plan.folder)
         folder.mkdir(parents=True, exist_ok=True)

@@ -8,7 +8,7 @@ Windows are numbered from 1. A file holds JSON, or nothing.
                        ending                                   vLLM is about to kill its workers
                        busy-PID                                 there while a worker has requests
                        worker-PID, skipped-N-PID, experts-PID   for the capture's description
-    to the plug-in     order-N                                  a window to record
+    to the plug-in     order                                    the next window to record
                        opened-N, closed-N, ended                the answers
                        recording                                there while nsys records
     with --again       kept, again-ID, cancel-ID, reply-ID      see again.py
@@ -59,6 +59,10 @@ class Signals:
 
     def read_all(self, prefix: str) -> list[Any]:
         return list(filter(None, map(self.read, self.names(prefix))))
+
+    def newest_to_open(self) -> int:
+        """A number is left out where a window failed before it was ordered."""
+        return max((int(name.removeprefix("open-")) for name in self.names("open-")), default=0)
 
     @property
     def is_busy(self) -> bool:

@@ -73,7 +73,8 @@ def own_load(run: LoadedRun) -> Load | None:
 def traced_batch(run: LoadedRun) -> int | None:
     """The one, of a trace's batches, that the ceiling and the plan start from."""
     decode, load = run.trace.phases["decode"], own_load(run)
-    return asked_batch(run) or (replicas_batch(load, run.deployment.dp or 1) if load else decode and decode.batch)
+    commonest = decode.batch if decode else None
+    return asked_batch(run) or (replicas_batch(load, run.deployment.dp or 1) if load else commonest)
 
 
 def measured_load(run: LoadedRun) -> Load | None:
@@ -139,5 +140,6 @@ def profilers_share(run: LoadedRun) -> float:
 
 def costly_profiler(run: LoadedRun) -> float | None:
     """How many times as fast the capture's steps were with nsys off, if that is more than chance would give."""
-    speedup = measured_speedup(run.trace.profiler_costs) if run.has_trace else None
+    # On CPU nsys has next to nothing to trace, and a step's time varies with whatever else the machine does.
+    speedup = measured_speedup(run.trace.profiler_costs) if run.has_trace and not run.trace.host_only else None
     return speedup if speedup and speedup >= thresholds.PROFILER_COSTS else None

@@ -64,9 +64,8 @@ class RecordedScheduler:
         """On the polling thread."""
         if (window := self.window) and self.signals.heard(f"closed-{window.number}"):
             window.cancelled = True
-        while order := self.signals.order(self.latest + 1):
-            self.latest += 1
-            self.waiting = order
+        if (order := self.signals.latest_order()) and order["number"] > self.latest:
+            self.latest, self.waiting = order["number"], order
         if self.waiting and self.signals.heard(f"closed-{self.latest}"):
             self.waiting = None
 

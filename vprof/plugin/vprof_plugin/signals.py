@@ -40,9 +40,9 @@ class Signals:
     def heard(self, name: str) -> bool:
         return (self.folder / name).exists()
 
-    def order(self, number: int) -> Order | None:
+    def latest_order(self) -> Order | None:
         try:
-            return json.loads((self.folder / f"order-{number}").read_text())
+            return json.loads((self.folder / "order").read_text())
         except OSError:
             return None
 

@@ -69,9 +69,12 @@ class _Sieve:
         self, options: Options, given: Documents, traces: TraceFiles, shown: Shown, logs_in_reports: list[Log]
     ) -> None:
         self._options, self._given, self._traces, self._shown = options, given, traces, shown
-        self._own_log = RunLog(logs_in_reports)
+        has_served = any(table.steps["requests"].gt(0).any() for _, table in traces.ranks)
+        got_ready = has_served or bool(given.descriptions)  # a worker describes itself once it has warmed up
+        self._own_log = RunLog(logs_in_reports, got_ready)
         self._log_is_a_file = given.logs != logs_in_reports
-        self._sifted = Sifted(options, given, RunLog(given.logs) if self._log_is_a_file else self._own_log)
+        log = RunLog(given.logs, got_ready) if self._log_is_a_file else self._own_log
+        self._sifted = Sifted(options, given, log)
         self._believed: list[Account] = []
         self._descriptions: list[Description] = []
 

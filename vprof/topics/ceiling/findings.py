@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from vprof import thresholds
 from vprof.catalog.roles import ROW_LABELS
-from vprof.deployment import Origin
+from vprof.deployment import Origin, is_on_cpu
 from vprof.finding import Finding, gain_percent
 from vprof.phrases import byte_size, figure, listed, milliseconds
 from vprof.run.loaded import LoadedRun
@@ -117,7 +117,7 @@ def _perhaps_at_the_limit(ceiling: Ceiling, ways: list[str]) -> Finding | None:
 
 def _below(ceiling: Ceiling) -> Finding | None:
     share, steps = ceiling.share_of_ceiling, ceiling.waterfall
-    if not share:
+    if not share or is_on_cpu(ceiling.deployment):  # where no trace can show what else takes the time
         return None
     text = f"Memory bandwidth alone does not explain the speed: {_standing(ceiling)}."
     batch_matters = ceiling.deployment.batch is None and (ceiling.is_moe or ceiling.context)

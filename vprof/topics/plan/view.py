@@ -27,11 +27,11 @@ def expected_brief(expected: Expected) -> list[Block]:
 
 
 def plan_brief(plan: Plan) -> list[Block]:
-    """The changes that give most to one request, and the one that gives most in all."""
+    """The changes that give most to one request, and larger batches, which give most in all."""
     fitting = [outcome for outcome in plan.outcomes if outcome.fits is not False and outcome.tokens_per_s]
     faster = [outcome for outcome in fitting if (outcome.gain_percent or 0) >= thresholds.WORTH_A_CHANGE_PERCENT]
     larger = [outcome for outcome in fitting if outcome.batch > plan.now.batch]
-    chosen = [*faster[:_BRIEF_CHANGES], *sorted(larger, key=lambda outcome: outcome.batch)[-1:]]
+    chosen = [*faster[:_BRIEF_CHANGES], *larger]
     if not chosen:
         return []
     opening = Text("The tokens/s predicted after a change. For more changes, and their flags, see vprof plan.", "muted")

@@ -45,7 +45,8 @@ def summary_view(summary: Summary) -> list[Block]:
     told = ["capture"]
     if _start_is_aside(summary):
         told.append("startup")
-        if summary.startup and (start := summary.startup.main) and start.whole and start.outcome == "ready":
+        start = summary.startup.main if summary.startup else None
+        if start and start.whole and start.outcome == "ready" and start.total_s is not None:
             blocks.append(Text(f"The start took {start.total_s:,.0f} s: see vprof startup.", "muted"))
     return blocks + findings_blocks([item for item in summary.findings if item.kind not in told], _MOST_FINDINGS)
 
