@@ -14,7 +14,8 @@ from vprof.errors import VprofError
 
 SAMPLES = Path(vprof.__file__).parents[1] / "sample_traces"
 CONFIG = json.loads((SAMPLES / "simulated-moe" / "config.json").read_text())
-SETTINGS = {"tp": 2, "pp": 1, "dp": 1, "ep": 1, "nodes": 1, "draft_tokens": 0, "kv_cache_dtype": "auto"}
+SPARKS = SAMPLES / "simulated-two-sparks"
+SETTINGS = {"tp": 2, "pp": 1, "dp": 1, "ep": 1, "nodes": 2, "draft_tokens": 0, "kv_cache_dtype": "auto"}
 
 
 def described(folder, **fields):
@@ -27,20 +28,21 @@ def described(folder, **fields):
 @pytest.fixture
 def capture(tmp_path):
     def capture(**fields):
+        """One node's report, which is all that need be named."""
         report = described(tmp_path / "capture", **fields).with_suffix(".sqlite")
-        shutil.copy(SAMPLES / "simulated-tp2.sqlite", report)
+        shutil.copy(SPARKS / "spark-0.sqlite", report)
         return report
 
     return capture
 
 
 def finding(run, name):
-    return next((found for found in run.findings() if found.id == name), None)
+    return next((found for found in run.summary().findings if found.id == name), None)
 
 
 def test_ceiling_ops_and_plan_need_no_other_input(capture, tmp_path):
     report = capture(version="0.35.0")
-    run, by_hand = vprof.load(report), vprof.load(SAMPLES / "simulated-tp2.sqlite", SAMPLES / "simulated-moe")
+    run, by_hand = vprof.load(report), vprof.load(SPARKS / "spark-0.sqlite", SAMPLES / "simulated-moe")
     assert run.ceiling().bytes_per_step == by_hand.ceiling().bytes_per_step
     assert run.ops().ops["op"].tolist() == by_hand.ops().ops["op"].tolist()
     assert run.summary().plan.baseline.measured_step_ms == by_hand.plan().baseline.measured_step_ms
@@ -85,7 +87,9 @@ def small_model(tmp_path, tp=2, config=None, **bytes_each):
         {"name": name, "bytes": int(math.prod(held.shape) * next((n for w, n in bytes_each.items() if w in name), 2))}
         for name, held in worker.get_model().named_parameters()
     ]
-    path = described(tmp_path, config=config or standin.MODEL, weights=weights, settings=SETTINGS | {"tp": tp})
+    path = described(
+        tmp_path, config=config or standin.MODEL, weights=weights, settings=SETTINGS | {"tp": tp, "nodes": tp}
+    )
     return vprof.load(path, gpu="GB10")
 
 
@@ -155,7 +159,7 @@ def test_a_low_clock_is_worth_no_more_than_the_kernels_time(capture):
 
 @pytest.mark.parametrize(("speedup", "is_a_fault"), [(1.02, False), (1.3, True)])
 def test_the_steps_before_the_window_give_the_profilers_cost(capture, speedup, is_a_fault):
-    decode = vprof.load(SAMPLES / "simulated-tp2.sqlite").summary().phases["decode"]
+    decode = vprof.load(SPARKS / "spark-0.sqlite").summary().phases["decode"]
     like, other_batch = [decode.batch, 100, decode.step_ms / speedup], [decode.batch + 1, 100, 1.0]
     run = vprof.load(capture(skipped_steps=[[decode.batch, 100, 900.0], *[like] * 8, *[other_batch] * 20]))
     (cost,) = run.summary().profiler_cost
@@ -167,12 +171,12 @@ def test_the_steps_before_the_window_give_the_profilers_cost(capture, speedup, i
 
 
 def test_too_few_skipped_steps_give_no_cost(capture):
-    decode = vprof.load(SAMPLES / "simulated-tp2.sqlite").summary().phases["decode"]
+    decode = vprof.load(SPARKS / "spark-0.sqlite").summary().phases["decode"]
     assert vprof.load(capture(skipped_steps=[[decode.batch, 100, 1.0]] * 7)).summary().profiler_cost == []
 
 
 def test_a_worker_nodes_start_is_over_once_its_capture_holds_steps():
-    log, report = SAMPLES / "simulated-two-nodes" / "worker.log", SAMPLES / "simulated-two-sparks" / "spark-1.sqlite"
+    log, report = SAMPLES / "simulated-two-nodes" / "worker.log", SPARKS / "spark-1.sqlite"
     assert finding(vprof.load(log), "start-unfinished")
     summary = vprof.load(log, report).summary()
     assert [start.outcome for start in summary.starts] == ["ready"]

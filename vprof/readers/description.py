@@ -17,12 +17,12 @@ from vprof.tables.load import Load
 from vprof.tables.model import Config, LoadedWeights, Model
 
 _LIMIT_BYTES = 256 << 20
+_WITH_SORTED_KEYS = ('{"client":{"recorded":[', '{"client":null,"config":')  # its own key then comes late
 
 
 def looks_like_a_description(head: str) -> bool:
-    """With its keys sorted, it opens with the client's results or the config, and its own key comes late."""
     opening = "".join(head[:200].split())
-    return opening.startswith("{") and (f'"{FORMAT_KEY}"' in head or opening.startswith(('{"client":', '{"weights":[')))
+    return opening.startswith("{") and (f'"{FORMAT_KEY}"' in head or opening.startswith(_WITH_SORTED_KEYS))
 
 
 def description_beside(report: Source) -> Source | None:

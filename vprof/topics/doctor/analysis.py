@@ -109,7 +109,7 @@ def _experts_need(run: LoadedRun) -> str:
         return "the model is dense"
     return for_engine(
         run,
-        vllm="needs routed_experts from --enable-return-routed-experts",
+        vllm="needs vprof record --experts, or routed_experts from --enable-return-routed-experts",
         other="needs the engine's own counts for each expert, as CSV",
     )
 

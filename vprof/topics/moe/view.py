@@ -19,7 +19,7 @@ _LOST = (
 )
 _RANKS = (Column("rank", "rank", "d"), *(Column(column.key, column.title, figure) for column in _LAYERS[1:]))
 _NO_COUNTS = "A trace holds no counts for each expert. For those, "
-_ROUTES = "start vLLM with --enable-return-routed-experts, save some replies, and add them to the inputs."
+_ROUTES = "record with `vprof record --experts`, or add replies of a vLLM with --enable-return-routed-experts."
 _COUNTS = "add the engine's own counts to the inputs, as CSV."
 
 

@@ -9,7 +9,7 @@ import pandas as pd
 
 from vprof.arrays import look_up, total_by
 from vprof.catalog.graph_sizes import padded
-from vprof.catalog.markers import plugin_fields
+from vprof.catalog.markers import context_length, plugin_fields
 from vprof.intervals import Array
 from vprof.tables.events import Events, OpKind
 from vprof.trace.rank.budget import step_budgets
@@ -74,7 +74,8 @@ def analyse_rank(events: Events, plan: RankPlan) -> RankTables:
         steps = steps.assign(pause_ns=0, pause_cause="", comm_tail_ns=0.0, damage=None, spans=1, is_timed_right=True)
     range_names = [events.names[code] for code in pd.unique(events.ranges["name"]).tolist()]
     outputs = (plugin_fields(name, "output") for name in range_names)
-    contexts = steps["context"].dropna()
+    # An engine may give the context in another marker than the one that cuts its steps.
+    contexts = steps["context"].dropna().tolist() or list(filter(None, map(context_length, range_names)))
     return RankTables(
         steps=steps,
         step_source=found.source,
@@ -87,7 +88,7 @@ def analyse_rank(events: Events, plan: RankPlan) -> RankTables:
         model_kernels=model_kernels(timeline, step_of, steps["tokens"]),
         host_activity=host_activity(timeline, steps),
         launches=count_launches(timeline, launches),
-        context=round(contexts.mean()) if len(contexts) else None,
+        context=round(float(np.mean(contexts))) if contexts else None,
         span_ns=int(timeline.end[kept].max() - timeline.start[kept].min()) if kept.any() else 0,
         outputs={fields["n"]: fields["tokens"] for fields in outputs if fields and {"n", "tokens"} <= set(fields)},
     )
