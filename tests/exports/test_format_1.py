@@ -11,9 +11,9 @@ import pyarrow as pa
 import pytest
 from pyarrow import parquet
 
-import vprof as api
 from tests.exports.inputs import export
 from tests.support.cli import vprof, vprof_json
+from vprof.api import loaded_run
 from vprof.catalog.log_lines import WORDINGS
 from vprof.tables.events import OPS
 from vprof.tables.export_format import HEADER_TABLE, REQUIRED_COLUMNS, SCHEMAS
@@ -49,7 +49,7 @@ def test_format_1_opens_with_its_figures(form):
     assert summary["serving"]["by_batch"][0]["tokens_per_s_per_request"] == pytest.approx(12.9)
     assert summary["moe"]["experts"]["max_over_mean"] == pytest.approx(8 / 4.5)
     assert summary["benchmarks"][0]["tokens_per_s_per_request"] == 40
-    documents = api.api.loaded_run(path).documents
+    documents = loaded_run(path).documents
     assert documents.models[0].tensors["bytes"].sum() == 3 * 64
     assert documents.kernel_tables[0].kernels["total_ns"].tolist() == [1_500_000, 500_000]
     assert documents.links[0].sizes["time_us"].tolist() == [20]

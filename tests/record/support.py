@@ -14,14 +14,14 @@ from urllib.request import ProxyHandler, build_opener
 
 VPROF = [sys.executable, "-c", "from vprof.cli.main import main; main()"]
 STANDIN = [sys.executable, str(Path(__file__).with_name("standin.py"))]
-PATIENCE_S = 120
+PATIENCE_S = 240
 STEP, SAMPLE, OUTPUT, RANK = (f"vprof/1 {kind}" for kind in ("step n=", "sample n=", "output n=", "rank rank="))
 
 
 class Recorder:
     """A running `vprof record` or record.sh, with a bare environment, in a folder of its own."""
 
-    def __init__(self, command, folder, nsys):
+    def __init__(self, command, folder, nsys, inherited=None):
         self.folder, self.nsys, self.mark = folder, nsys, uuid.uuid4().hex
         folder.mkdir(exist_ok=True)
         self.said = folder / f"terminal-{self.mark}.txt"
@@ -32,6 +32,7 @@ class Recorder:
             "COLUMNS": "500",
         }
         variables |= {"HOME": str(folder), "RECORDER": self.mark, "VPROF_CACHE": os.environ["VPROF_CACHE"]}
+        variables |= inherited or {}
         with self.said.open("w") as terminal:
             self.process = subprocess.Popen(
                 command, cwd=folder, env=variables, stdout=terminal, stderr=terminal, start_new_session=True

@@ -175,9 +175,18 @@ def test_too_few_skipped_steps_give_no_cost(capture):
     assert vprof.load(capture(skipped_steps=[[decode.batch, 100, 1.0]] * 7)).summary().profiler_cost == []
 
 
-def test_a_worker_nodes_start_is_over_once_its_capture_holds_steps():
-    log, report = SAMPLES / "simulated-two-nodes" / "worker.log", SPARKS / "spark-1.sqlite"
+def test_a_worker_nodes_start_is_over_once_its_workers_have_described_themselves(tmp_path):
+    log = SAMPLES / "simulated-two-nodes" / "worker.log"
     assert finding(vprof.load(log), "start-unfinished")
-    summary = vprof.load(log, report).summary()
-    assert [start.outcome for start in summary.starts] == ["ready"]
-    assert "start-unfinished" not in [found.id for found in summary.findings]
+    run = vprof.load(log, described(tmp_path, config=None, settings={}))
+    assert [start.outcome for start in run.summary().starts] == ["ready"]
+    assert not finding(run, "start-unfinished")
+
+
+def test_format_1_opens_whole():
+    """The file is of the stand-in engine, and is never made again: every release must read it as it is."""
+    summary = vprof.load(Path(__file__).with_name("format-1.json")).summary()
+    assert (summary.deployment.version, summary.deployment.tp, summary.deployment.max_num_seqs) == ("0.35.0", 2, 64)
+    assert summary.loads[0].tokens_per_s == pytest.approx(44.442, abs=0.001)
+    assert (summary.moe.experts.tokens, summary.gpu_clocks[0].mhz) == (681, 721)
+    assert "The weights' sizes are those that vLLM loaded." in summary.ceiling.assumptions

@@ -7,11 +7,13 @@ import json
 import os
 import shlex
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
-from tests.record import vllm_load, vllm_stream
+import vprof
+from tests.record import vllm_keep, vllm_load, vllm_stream
 from tests.record.support import VPROF
 from tests.record.vllm_load import PORT, SKIP, STEPS
 
@@ -80,3 +82,82 @@ def test_the_headline_is_what_streaming_clients_got(tmp_path, nsys, streams, pro
     tokens, (starts, ends) = streams * (steps - 2), zip(*windows, strict=True)
     assert rate["tokens_per_s_per_request"] == pytest.approx(tokens / (sum(ends) - sum(starts)), rel=0.05)
     assert rate["tokens_per_s"] == pytest.approx(tokens / (max(ends) - min(starts)), rel=0.05)
+
+
+def scene(nsys, folder, name, *arguments):
+    return [sys.executable, "-m", vllm_keep.__name__, str(nsys), str(folder), name, *SERVE, *arguments]
+
+
+def play(command, **variables):
+    prefix = shlex.split(os.environ.get("VPROF_TEST_VLLM_PREFIX", ""))
+    variables |= {"VLLM_NO_USAGE_STATS": 1, "VPROF_CACHE": os.environ["VPROF_CACHE"]}
+    settings = [f"{name}={value}" for name, value in variables.items()]
+    subprocess.run([*prefix, "env", *settings, *command], check=True, timeout=900)
+
+
+def needed(variable):
+    return os.environ.get(variable) or pytest.skip(f"{variable} is not set")
+
+
+def assert_answers(folders, ranks):
+    for name, concurrencies in (("out", [1, 4]), ("out-2", [2]), ("out-3", [1]), ("out-4", [4])):
+        summary = vprof.load(*(folder / name for folder in folders)).summary()
+        assert [(load.concurrency, load.failed) for load in summary.loads] == [(each, 0) for each in concurrencies]
+        assert summary.output_tokens == sum(load.concurrency * load.output_tokens for load in summary.loads)
+        assert summary.deployment.tp * summary.deployment.dp == ranks
+        assert 0 < summary.ceiling.share_of_ceiling < 1
+        assert "The weights' sizes are those that vLLM loaded." in summary.ceiling.assumptions
+        assert summary.plan.calibrated_on
+        assert [start.outcome for start in summary.starts] == ["ready"]
+
+
+@pytest.mark.parametrize(
+    ("ranks", "arguments"), [(1, []), (2, ["-dp=2", f"--hf-overrides={DENSE}"])], ids=["one", "dp"]
+)
+def test_a_kept_server_answers_four_times(tmp_path, nsys, ranks, arguments):
+    play(scene(nsys, tmp_path, "keep", *arguments))
+    assert_answers([tmp_path], ranks)
+
+
+def test_a_kept_server_on_two_hosts_answers_four_times(tmp_path, nsys):
+    """VPROF_TEST_TWO_HOSTS is a command that runs two shell commands on two hosts, the first of them at 192.0.2.1."""
+    both = ["-tp=2", "--distributed-executor-backend=mp", "-n", "2", "--master-addr=192.0.2.1"]
+    head = scene(nsys, tmp_path / "head", "keep", *both, "--node-rank=0")
+    other = scene(nsys, tmp_path / "other", "follow", *both, "--node-rank=1", "--headless")
+    succeeded = [f"{shlex.join(node)} && touch {tmp_path}/ok-{rank}" for rank, node in enumerate((head, other))]
+    play([*shlex.split(needed("VPROF_TEST_TWO_HOSTS")), *succeeded])
+    assert len(list(tmp_path.glob("ok-*"))) == 2
+    assert_answers([tmp_path / "head", tmp_path / "other"], ranks=2)
+    assert [start.outcome for start in vprof.load(tmp_path / "other" / "out").summary().starts] == ["ready"]
+
+
+@pytest.mark.parametrize(
+    ("stage", "status"),
+    [
+        ("Once vLLM is ready", 2),
+        ("Initializing a V1 LLM engine", 2),
+        ("4 requests at a time, without the profiler", 2),
+        ("4 requests at a time, recorded", 0),
+        ("Writing the report", 0),
+    ],
+)
+def test_ctrl_c_leaves_no_process(tmp_path, nsys, stage, status):
+    play(scene(nsys, tmp_path, "interrupt"), STAGE=stage, STATUS=status)
+    assert len(list(tmp_path.glob("out/*.nsys-rep"))) == (status == 0)
+
+
+def test_experts_are_counted_as_the_replies_routes_give_them(tmp_path, nsys):
+    """VPROF_TEST_VLLM_WITH_ROUTES is a PYTHONPATH for a vLLM that can return routes here: on CPU, 0.30."""
+    play(scene(nsys, tmp_path, "routes"), PYTHONPATH=needed("VPROF_TEST_VLLM_WITH_ROUTES"))
+    recorded, replied = (vprof.load(tmp_path / name).moe().experts for name in ("out", "routes.npy"))
+    assert recorded.tokens == replied.tokens > 100
+    assert recorded.load.equals(replied.load)
+
+
+def test_a_preempted_requests_recompute_is_no_speculation(tmp_path, nsys):
+    small = ["--num-gpu-blocks-override=7", "--max-num-batched-tokens=64", "--max-num-seqs=4"]
+    play(scene(nsys, tmp_path, "preempt", *small, "--no-enable-prefix-caching"))
+    steps = vprof.load(tmp_path / "out").steps()
+    assert (steps["tokens"] - steps["requests"]).sum() > 4 * 100 + 100  # more than the prompts, so some were read again
+    decoding = steps[steps["phase"] == "decode"]
+    assert decoding["tokens"].equals(decoding["requests"])
