@@ -335,4 +335,5 @@ BUSY_GPU_PERCENT = 50
 FEWEST_CLOCK_SAMPLES = 2  # one may catch a GPU as it wakes
 LOW_CLOCK = 0.55  # of the usual; stuck Sparks are reported at 500 to 900 MHz of 2,400, and capped ones at 2,100
 USUAL_CLOCK = 0.8
-LOADED_BITS = (1.5, 34)  # for each parameter; outside these, a kernel keeps weights where they cannot be listed
+FEWEST_LOADED_BITS = 1.5  # for each parameter; with fewer, a kernel keeps weights where they cannot be listed
+LOADED_PADDING = 1.1

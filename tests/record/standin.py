@@ -320,7 +320,8 @@ def serve(options, replica=0, port=0):
         print(
             f"INFO 01-01 00:00:00 [entry.py:1] Starting vLLM server on http://0.0.0.0:{server.server_port}", flush=True
         )
-        print("INFO:     Application startup complete.", file=sys.stderr, flush=True)
+        if not options.quiet:
+            print("INFO:     Application startup complete.", file=sys.stderr, flush=True)
     while True:
         engine.run_until_idle()
         time.sleep(0.005)
@@ -342,6 +343,7 @@ def main():
     parser = argparse.ArgumentParser()
     parser.add_argument("--serve", action="store_true", help="take requests over HTTP, and make none")
     parser.add_argument("--api-key")
+    parser.add_argument("--quiet", action="store_true", help="as with --uvicorn-log-level warning")
     parser.add_argument("--tp", type=int, default=1)
     parser.add_argument("--dp", type=int, default=1)
     parser.add_argument("--steps", type=int, default=60)

@@ -49,7 +49,7 @@ class Recorder:
 
     def ask(self, tokens):
         """The tokens that the stand-in server gives for one request."""
-        self.wait_for("Application startup complete")
+        self.wait_for("Starting vLLM server")
         port = re.search(r"server on http://0.0.0.0:(\d+)", self.said.read_text())[1]
         body = json.dumps({"max_tokens": tokens}).encode()
         with build_opener(ProxyHandler({})).open(f"http://127.0.0.1:{port}/v1/completions", body, PATIENCE_S) as reply:

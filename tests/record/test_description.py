@@ -80,16 +80,17 @@ def test_a_damaged_or_newer_one_is_refused(capture, damage, message):
         vprof.load(path.parent)
 
 
-def small_model(tmp_path, tp=2, config=None, **bytes_each):
+def small_model(tmp_path, tp=2, config=None, dtype="bfloat16", more=None, **bytes_each):
     """The stand-in's model, with no trace. `bytes_each` is of a number in the weights whose names hold that word."""
     worker = standin.Worker(standin.config(tp))
     weights = [
         {"name": name, "bytes": int(math.prod(held.shape) * next((n for w, n in bytes_each.items() if w in name), 2))}
         for name, held in worker.get_model().named_parameters()
     ]
-    path = described(
-        tmp_path, config=config or standin.MODEL, weights=weights, settings=SETTINGS | {"tp": tp, "nodes": tp}
-    )
+    sizes = {weight["name"]: weight["bytes"] for weight in weights} | (more or {})
+    weights = [{"name": name, "bytes": size} for name, size in sizes.items() if size is not None]
+    settings = SETTINGS | {"tp": tp, "nodes": tp, "dtype": dtype}
+    path = described(tmp_path, config=config or standin.MODEL, weights=weights, settings=settings)
     return vprof.load(path, gpu="GB10")
 
 
@@ -104,11 +105,34 @@ def test_loaded_sizes_outrank_the_config(tmp_path, tp):
     assert smaller == plain | {"output head": plain["output head"] / 2, "routed experts": plain["routed experts"] / 4}
 
 
-@pytest.mark.parametrize("missing", [{"o_proj": 0}, {"experts": 0.01}])
-def test_weights_that_a_kernel_has_taken_away_leave_the_config_to_count(tmp_path, missing):
+@pytest.mark.parametrize("missing", [{"o_proj": 0}, {"experts": 0.01}, {"o_proj": 4}])
+def test_weights_that_a_kernel_has_taken_away_or_copied_leave_the_config_to_count(tmp_path, missing):
     run = small_model(tmp_path, **missing)
     assert parts(run) == parts(small_model(tmp_path))
     assert any("does not list them all" in words for words in run.ceiling().assumptions)
+
+
+def test_mla_reads_the_halves_of_kv_b_proj_and_not_the_whole_as_well(tmp_path):
+    attention = "model.layers.0.self_attn"
+    copies = {f"{attention}.o_proj.weight": None, f"{attention}.kv_b_proj.weight": 64 * 64}
+    copies |= {f"{attention}.mla_attn.{half}": 32 * 64 for half in ("W_UV", "W_UK_T")}
+    run = small_model(tmp_path, more=copies)
+    assert parts(run) == parts(small_model(tmp_path))
+    assert "The weights' sizes are those that vLLM loaded." in run.ceiling().assumptions
+
+
+def test_a_tied_model_served_in_32_bits_reads_twice_as_much(tmp_path):
+    tied = {"config": standin.MODEL | {"tie_word_embeddings": True}, "more": {"lm_head.weight": None}}
+    narrow, wide = small_model(tmp_path, **tied), small_model(tmp_path, **tied, dtype="float32", weight=4)
+    assert parts(wide) == {part: 2 * size for part, size in parts(narrow).items()}
+    assert wide.summary().deployment.kv_dtype == "float32"
+
+
+def test_the_log_knows_of_replicas_that_a_node_does_not(tmp_path):
+    log = tmp_path / "head.log"
+    log.write_text("INFO 01-01 00:00:00 [utils.py:1] non-default args: {'model': 'm', 'data_parallel_size': 2}\n")
+    path = described(tmp_path, config=None, settings={"tp": 1, "dp": 1, "nodes": 1})
+    assert vprof.load(path, log).summary().deployment.dp == 2
 
 
 def test_the_config_is_read_as_vllm_leaves_it(tmp_path):

@@ -1,6 +1,7 @@
 """--keep and --again, with the real nsys around the stand-in server."""
 
 import os
+import shutil
 import signal
 import tempfile
 
@@ -33,7 +34,7 @@ def test_each_window_has_its_own_folder_steps_and_log(start):
 
 
 def test_ending_an_again_leaves_the_server_running(start):
-    server = start("--keep --startup", "--serve")
+    server = start("--keep --startup", "--serve --quiet")
     server.wait_for(KEPT)
 
     unloaded = start("--again out")
@@ -80,6 +81,21 @@ def test_another_node_follows_every_window_of_its_head(start):
         (steps,) = numbers(head.ranges(folder), OUTPUT)
         assert len(steps) >= fewest
         assert_holds(head.ranges(folder) + other.ranges(folder), steps, ranks=2)
+
+
+def test_the_first_folder_may_be_moved_and_its_loss_is_told(start):
+    server = start("--keep --skip 0 --steps 2", "--serve")
+    server.ask(3)
+    server.wait_for(KEPT)
+    moved = (server.folder / "out").rename(server.folder / "moved")
+    assert "lies inside" in start("--again moved -o moved/inner").finish(2)
+    start("--again moved --load 1 --reply-tokens 3").finish()
+    assert server.description("moved-2")["client"]["recorded"][0]["completed"] == 1
+    shutil.rmtree(moved)
+    server.wait_for("was deleted, so no other window can be recorded")
+    assert server.ask(3) == 3
+    server.ctrl_c()
+    server.finish()
 
 
 def test_a_server_that_dies_while_it_is_kept_leaves_its_last_lines(start):

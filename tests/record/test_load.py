@@ -24,7 +24,7 @@ def test_one_command_goes_from_nothing_to_an_answer(start, tmp_path):
         "--load 1,4 --prompt-tokens 9 --reply-tokens 40 --keep --experts", engine, program=[*VPROF, "record"]
     )
     server.wait_for("The server keeps running")
-    again = start("--again out --load 2 --reply-tokens 8", program=[*VPROF, "record"])
+    again = start("--again out --load 2 --reply-tokens 10", program=[*VPROF, "record"])
     assert "(2 at once)" in " ".join(again.finish().split())
     server.ctrl_c()
     said = server.finish()
@@ -52,7 +52,7 @@ def test_one_command_goes_from_nothing_to_an_answer(start, tmp_path):
     # Warm-up, two waves without the profiler, the request that opens the window, and one wave inside it.
     tokens = 5 * (16 + 3 * 40) + 1
     assert server.description()["experts"]["counts"] == [[0, 0, 0, 0], [tokens // 2, tokens // 2 + 1, 0, tokens]]
-    assert server.description("out-2")["experts"]["counts"][1][3] == 2 * (8 + 3 * 8) + 1
+    assert server.description("out-2")["experts"]["counts"][1][3] == 2 * (10 + 3 * 10) + 1
     for suffix in ("json", "sqlite"):
         stored = next(server.folder.glob(f"out/*.{suffix}")).read_bytes()
         assert KEY.encode() not in stored
@@ -60,7 +60,7 @@ def test_one_command_goes_from_nothing_to_an_answer(start, tmp_path):
 
 
 def test_replicas_share_the_load_and_the_window(start):
-    server = start("--load 16 --reply-tokens 5", "--serve --dp 2")
+    server = start("--load 16 --reply-tokens 5", "--serve --dp 2 --quiet")
     server.finish()
     summary = vprof.load(server.folder / "out").summary()
     assert (summary.deployment.dp, summary.output_tokens, summary.loads[0].failed) == (2, 16 * 5, 0)

@@ -111,6 +111,12 @@ def test_experts_turn_the_routes_on_only_in_a_command_of_vllms(command, added):
     assert planned.variables()["VPROF_EXPERTS"] == "1"
 
 
+@pytest.mark.parametrize("layout", ["-dp 2 -dpl 1", "--data-parallel-size 4 --nnodes 2"])
+def test_a_load_over_replicas_on_other_nodes_is_refused(layout):
+    with pytest.raises(VprofError, match="send your own load"):
+        make_plan(f"vllm serve m {layout}".split(), Window(load="1"), None, Path(sys.executable))
+
+
 @pytest.mark.parametrize(("command", "message"), [("A=1", "Set variables before"), ("true", "as nsys does")])
 def test_what_cannot_start_leaves_no_folder(tmp_path, command, message):
     with pytest.raises(VprofError, match=message):

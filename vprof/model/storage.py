@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from vprof import thresholds
@@ -167,15 +167,23 @@ def _loaded_bytes(model: Model, layout: Layout) -> dict[Part, float]:
     for weight in layout.weights:
         whole[_group(weight)] += weight.parameters
         held[_group(weight)] += weight.parameters / weight.ways(loaded.tp, loaded.expert_ways)
-    sizes = _by_group(model, layout, loaded.sizes.items(), held[Part.HEAD] * model.activation_bytes)
-    fewest_bits, most_bits = thresholds.LOADED_BITS
-    if not all(fewest_bits <= 8 * sizes[group] / held[group] <= most_bits for group in sizes):
-        return {}
+    sizes = _by_group(model, layout, _read_in_decoding(loaded.sizes))
+    for group, size in sizes.items():
+        # Routers are often kept in 32 bits. Elsewhere, more than the model's own width is a second copy of a matrix.
+        widest = FP32.bits if group == Part.MLP else loaded.widest_bits
+        if not thresholds.FEWEST_LOADED_BITS <= 8 * size / held[group] <= thresholds.LOADED_PADDING * widest:
+            return {}
     return {group: size * whole[group] / held[group] for group, size in sizes.items()}
 
 
+def _read_in_decoding(sizes: Mapping[str, int]) -> list[tuple[str, int]]:
+    """MLA keeps kv_b_proj for prompts, and decodes with copies of its two halves."""
+    unread = ("kv_b_proj.", "W_UK_T_") if any(name.endswith(".W_UK_T") for name in sizes) else ()
+    return [(name, size) for name, size in sizes.items() if not any(part in name for part in unread)]
+
+
 def _by_group(
-    model: Model, layout: Layout, tensors: Iterable[tuple[str, float]], tied_head: float
+    model: Model, layout: Layout, tensors: Iterable[tuple[str, float]], tied_head: float | None = None
 ) -> dict[Part, float]:
     """Empty unless the tensors fall into the same groups as the config's matrices."""
     sizes: defaultdict[Part, float] = defaultdict(float)
@@ -185,5 +193,5 @@ def _by_group(
         if size and not _NOT_DECODING.search(name) and not (layer and int(layer[1]) >= (model.layers or 0)):
             sizes[next((part for pattern, part in _TENSOR_GROUPS if pattern.search(name)), Part.MLP)] += size
     if Part.HEAD not in sizes and Part.EMBEDDING in sizes:
-        sizes[Part.HEAD] = tied_head
+        sizes[Part.HEAD] = sizes[Part.EMBEDDING] if tied_head is None else tied_head
     return dict(sizes) if {part for part in sizes if sizes[part]} == set(map(_group, layout.weights)) else {}

@@ -85,4 +85,5 @@ def with_loaded_weights(model: Model, descriptions: Sequence[Description]) -> Mo
         return model
     settings = [item.contents.settings for item in descriptions]
     tp, dp = settings[0].tp or 1, max(each.dp or 1 for each in settings)
-    return replace(model, loaded=LoadedWeights(sizes, tp, expert_ways=max(settings[0].ep or 1, tp * dp)))
+    expert_ways, bits = max(settings[0].ep or 1, tp * dp), 32 if settings[0].is_32_bits else 16
+    return replace(model, loaded=LoadedWeights(sizes, tp, expert_ways, bits))

@@ -78,12 +78,14 @@ def record_again(first: Path, window: Window, output: Path | None) -> tuple[Capt
     first = first.resolve()
     signals, host = _kept_server(first)
     files = CaptureFiles((output or next_folder(first)).absolute(), host)
+    if first in files.folder.resolve().parents:
+        raise VprofError(f"{output} lies inside {first}, which would then hold two runs. Name a folder beside it.")
     is_new, terminal, asker = not files.folder.exists(), Terminal(), uuid.uuid4().hex
     make_new_folder(files.folder)
     with terminal.catching_interrupts(), (signals.folder / f"reply-{asker}").open("w+") as replies:
         fcntl.flock(replies, fcntl.LOCK_EX)
         # A relative path holds on both sides of a container's mount.
-        place = os.path.relpath(files.folder.resolve(), signals.folder)
+        place = os.path.relpath(files.folder.resolve(), signals.folder.resolve())
         signals.tell(f"again-{asker}", {"folder": place, "window": asdict(window)})
         failure = _outcome(signals, asker, replies, terminal)
     if is_new and not any(files.folder.iterdir()):
@@ -120,7 +122,7 @@ def _outcome(signals: Signals, asker: str, replies: IO[str], terminal: Terminal)
                 return line["failure"]
             say(line["said"])
         if not is_alive:
-            return "The server was stopped before this window was over."
+            return "The server was stopped, or its first folder deleted, before this window was over."
         is_waiting = f"again-{asker}" in signals.names("again-")
         if terminal.interrupts and (is_waiting or terminal.interrupts > 1):
             signals.withdraw(f"again-{asker}")

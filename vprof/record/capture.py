@@ -27,8 +27,11 @@ HEARD_S = 0.3  # a few of the plug-in's polls
 IDLE_S = 5  # past --seconds, for a step in flight to end the window itself
 HEAD_STARTUP_S = 30  # a node with no API server cannot see when the head's is ready
 OTHER_NODES_S = 120  # for them to write their reports
+NO_ADDRESS_S = 180  # after the engine is ready; an API server may warm up too
+UVICORN_S = 3  # from the address to its "startup complete", which a quiet uvicorn never says
 REMINDER_S = 60
 
+_NO_ADDRESS = "--load needs a server, and this command's log names no address. If it is one, give it a --port."
 _FILLS_MEMORY = (
     "This vLLM is about to fill the memory with its KV cache, to within about 1 GiB. On a DGX Spark that is the host's "
     "memory too, and nsys needs some of it, so the machine may freeze. Press Ctrl-C, and add "
@@ -84,7 +87,7 @@ class Capture:
         if stream.exists() and not report.exists():
             import_stream(stream, str(stream), report, self.running.plan.nsys)
             stream.unlink()
-        if not report.exists() or not self.signals.names("worker-"):
+        if not report.exists() or not self.signals.workers():
             return
         skipped = self.signals.read_all(f"skipped-{self.number}-")
         measured = {
@@ -180,13 +183,13 @@ class Capture:
             return None
         if self._lacks_the_plugin():
             return "The plug-in is not at work in this vLLM, so --load cannot mark its steps."
-        if not output.server_ready:
-            is_offline = self.signals.is_busy and not output.address
-            return "--load needs a server, and this command makes its own requests." if is_offline else None
+        if not self.signals.heard("ready"):
+            return None
         port, host = option_value(command, "--port"), option_value(command, "--host") or "127.0.0.1"
         address = output.address or (port and f"http://{f'[{host}]' if ':' in host else host}:{port}")
         if not address:
-            return "The server's log does not say where it listens. For --load, give the command a --port."
+            is_overdue = output.server_ready or self.signals.is_busy or self.signals.since("ready") > NO_ADDRESS_S
+            return _NO_ADDRESS if is_overdue else None
         self._load = Load(self.window, Client(address, command), self.terminal.say)
         self._load.start(self._order, lambda: self.opened)
         return None
@@ -202,7 +205,9 @@ class Capture:
             return self._load.is_done and not self._load.error
         seconds = (self.heads_order.get("seconds") if self.follows else self.window.seconds) or math.inf
         if self.window.startup:
-            is_up = self.running.job.output.server_ready or self.signals.since("headless") > HEAD_STARTUP_S
+            output = self.running.job.output
+            is_up = output.server_ready or output.since_the_address() > UVICORN_S
+            is_up = is_up or self.signals.since("headless") > HEAD_STARTUP_S
             return is_up or self.signals.since("opened-1") > (self.window.seconds or math.inf)
         return self.signals.since(f"stepping-{self.number}") > seconds + IDLE_S
 

@@ -55,6 +55,12 @@ def spans_nodes(command: Sequence[str]) -> bool:
     return (option_value(words, "--nnodes") or option_value(own, "-n")) not in (None, "1")
 
 
+def has_replicas_elsewhere(command: Sequence[str]) -> bool:
+    replicas = option_value(command, "--data-parallel-size", "-dp")
+    local = option_value(command, "--data-parallel-size-local", "-dpl")
+    return replicas not in (None, "1") and (spans_nodes(command) or local not in (None, replicas))
+
+
 def is_headless(command: Sequence[str]) -> bool:
     return "--headless" in _words(command)
 

@@ -16,7 +16,7 @@ Counts = list[list[int]]  # by layer and expert
 
 def write_description(path: Path, signals: Signals, measured: dict[str, Any]) -> None:
     """`measured` is what belongs to this window alone."""
-    workers = sorted(signals.read_all("worker-"), key=lambda worker: worker["rank"])
+    workers = sorted(signals.workers(), key=lambda worker: worker["rank"])
     first = workers[0] if workers else {}
     # The ranks of one stage hold like shares under the same names, and other stages hold other layers.
     weights = {weight["name"]: weight for worker in reversed(workers) for weight in worker.get("weights", ())}

@@ -21,7 +21,7 @@ from vprof.record.window import Window
 
 WARM_UP_TOKENS = 16
 UNPROFILED_WAVES = 2
-LISTENS_WITHIN_S = 60  # of saying where
+LISTENS_WITHIN_S = 300  # of the engine being ready
 _TRIES_TO_OPEN = 20
 _RETRY_S = 0.3
 

@@ -3,6 +3,7 @@
 import contextlib
 import re
 import threading
+import time
 from collections import deque
 from pathlib import Path
 from typing import IO
@@ -20,6 +21,7 @@ class Output:
         self.server_ready = False
         self.shows_a_crash = False
         self.address: str | None = None  # where the server says that it listens
+        self._address_at = 0.0
         self._lock = threading.Lock()
         self._file: IO[bytes] | None = log.open("wb", buffering=0)
         self._start = bytearray()
@@ -36,11 +38,14 @@ class Output:
             else:
                 self._recent.append(lines)
         if not self.address and (match := _ADDRESS.search(lines)):
-            self.address = match[1].decode()
+            self._address_at, self.address = time.monotonic(), match[1].decode()
         if _SERVER_READY in lines:
             self.server_ready = True
         if ENGINE_DIED.search(lines.decode(errors="replace")):
             self.shows_a_crash = True
+
+    def since_the_address(self) -> float:
+        return time.monotonic() - self._address_at if self.address else 0
 
     def end_the_start(self) -> None:
         self._is_starting = False

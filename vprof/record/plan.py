@@ -13,7 +13,7 @@ from pathlib import Path
 from vprof.errors import VprofError
 from vprof.nsys.find import INSTALL_HINT, find_nsys
 from vprof.nsys.probe import gpu_names, nsys_version, profile_help
-from vprof.record.command import check_command, is_headless, spans_nodes, with_routes
+from vprof.record.command import check_command, has_replicas_elsewhere, is_headless, spans_nodes, with_routes
 from vprof.record.files import CaptureFiles, host_name, make_new_folder
 from vprof.record.window import Window
 
@@ -108,6 +108,11 @@ def make_plan(
         raise VprofError(f"Recording needs nsys, and none was found. {INSTALL_HINT}")
     if not any(PLUGIN_FOLDER.glob("*.dist-info/entry_points.txt")):
         raise VprofError(f"{PLUGIN_FOLDER} lacks the plug-in's .dist-info folder. Install or copy vprof again.")
+    if window.load and has_replicas_elsewhere(command):
+        raise VprofError(
+            "With data parallelism across nodes, each node has its own window, which --load cannot place. "
+            "Give --keep on every node, and send your own load."
+        )
     if window.load and is_headless(command):  # so that every node can be given the same options
         window = Window()
     folder = (output or parent / time.strftime("vprof-%Y%m%d-%H%M%S")).resolve()

@@ -39,8 +39,8 @@ class Outcome:
 def record(plan: Plan, summarize: Sequence[str] = ()) -> Outcome:
     """`summarize` is a command that takes a folder and a host. It is run for each window while the server is kept."""
     prepare(plan)
+    plan.files.signals.mkdir()
     signals, terminal = Signals(plan.files.signals), Terminal()
-    signals.folder.mkdir()
     when = "Once vLLM is ready, it will get load" if plan.window.load else "Once vLLM is ready and has load"
     what = (
         "Recording startup"
@@ -53,7 +53,7 @@ def record(plan: Plan, summarize: Sequence[str] = ()) -> Outcome:
             job = Job(plan.arguments(), plan.variables(), plan.files.log)
             return _Session(Running(plan, job, signals, terminal, NsysControl(plan, terminal)), summarize).run()
     finally:
-        shutil.rmtree(signals.folder, ignore_errors=True)
+        shutil.rmtree(signals.folder.resolve(), ignore_errors=True)
 
 
 class _Session:
@@ -84,7 +84,9 @@ class _Session:
 
     def _is_kept(self) -> bool:
         """If another node ended its workers, the head's server would die."""
-        return self._goes_on and (self.plan.keep or bool(self.capture.heads_order.get("keep")))
+        # A data-parallel engine on another node has a window of its own, and cannot know when the head is done.
+        serves_a_head = is_headless(self.plan.command) and self.signals.heard("scheduler")
+        return self._goes_on and (self.plan.keep or serves_a_head or bool(self.capture.heads_order.get("keep")))
 
     def _keep(self) -> Outcome:
         first_failure = self._finish_and_go_on(self.capture, None)
@@ -104,9 +106,11 @@ class _Session:
         return self._crash_while_kept() or Outcome(None, None if has_recorded else first_failure)
 
     def _how_to_go_on(self) -> str:
+        if self.signals.is_deleted:
+            return f"{self.plan.folder} was deleted, so no other window can be recorded. Ctrl-C stops the server."
         if self.capture.follows:
             return "This node keeps serving, and records whenever the head does. Ctrl-C stops it."
-        again = f"{self.plan.program} --again {shlex.quote(str(self.plan.folder))}"
+        again = f"{self.plan.program} --again {shlex.quote(str(self.signals.folder.resolve().parent))}"
         return f"The server keeps running; Ctrl-C stops it. To record another window, run in another terminal: {again}"
 
     def _folder_for(self, order: dict[str, str]) -> Path:
@@ -135,7 +139,7 @@ class _Session:
 
     def _finish_and_go_on(self, capture: Capture, request: Request | None) -> str | None:
         """A summary has a process of its own, which gives its memory back and keeps no window waiting."""
-        if self.plan.experts and capture.opened and not capture.is_cancelled():
+        if self.plan.experts and capture.opened:
             self._wait_for_quiet("Counting experts until the requests in flight have finished")
         failure = self._finish(capture, self._status_once_ended())
         self.job.output.end_log()
@@ -193,10 +197,12 @@ class _Session:
         extra_s = HEAD_FIRST_S * self.capture.follows
         began = busy_at = time.monotonic()
         while self._goes_on and time.monotonic() < min(busy_at + QUIET_S, began + IN_FLIGHT_S) + extra_s:
+            if self.capture.is_cancelled():
+                return
             if self.signals.is_busy:
                 busy_at = time.monotonic()
             if busy_at > began + 1:
-                self.terminal.remind(f"{reason}, for {IN_FLIGHT_S} s at most. Ctrl-C stops the server now.")
+                self.terminal.remind(f"{reason}, for {IN_FLIGHT_S} s at most. Ctrl-C cuts that short.")
             time.sleep(POLL_S)
 
     def _status_once_ended(self) -> int | None:

@@ -16,6 +16,7 @@ Windows are numbered from 1. A file holds JSON, or nothing.
 
 import contextlib
 import json
+import os
 import time
 from pathlib import Path
 from typing import Any
@@ -23,7 +24,9 @@ from typing import Any
 
 class Signals:
     def __init__(self, folder: Path) -> None:
-        self.folder = folder
+        # Held open, so that it is still found if the user moves the capture while the server runs.
+        self.folder = Path(f"/proc/self/fd/{os.open(folder, os.O_RDONLY)}")
+        self._workers: list[Any] = []
         self._heard: dict[str, float] = {}  # and when each first came
 
     def tell(self, name: str, content: object = None) -> None:
@@ -59,6 +62,15 @@ class Signals:
 
     def read_all(self, prefix: str) -> list[Any]:
         return list(filter(None, map(self.read, self.names(prefix))))
+
+    def workers(self) -> list[Any]:
+        """Their descriptions, which are kept in case the folder is deleted."""
+        self._workers = self.read_all("worker-") or self._workers
+        return self._workers
+
+    @property
+    def is_deleted(self) -> bool:
+        return self.folder.readlink().name.endswith(" (deleted)")
 
     def newest_to_open(self) -> int:
         """A number is left out where a window failed before it was ordered."""

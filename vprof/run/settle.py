@@ -47,6 +47,9 @@ def settle_deployment(sifted: Sifted, traces: TraceFiles, shown: Shown) -> Deplo
     take(Origin.TRACE, _from_events(traces, shown))
     for origin, claims in _from_log_and_command(sifted.log, recorded_command(traces.captures)):
         take(origin, claims)
+        # A dense model's replica does not know of those after it, so the plug-in's count is only a lower bound.
+        if sources["dp"] is Origin.PLUGIN and (claims.get("dp") or 0) > values["dp"]:
+            values["dp"], sources["dp"] = claims["dp"], origin
     take(Origin.METRICS, _from_pages(documents.pages, [load for load in sifted.measured if load.kind == "metrics"]))
     take(Origin.BENCHMARK, _speculation(documents.benches))
     if traces.files:
@@ -91,7 +94,7 @@ def _from_descriptions(descriptions: Sequence[Description], options: Options) ->
     return {name: getattr(each[0], name) for name in _FIELDS} | {
         "dp": dp or None,
         # vLLM counts only the nodes that --nnodes names, and replicas may be on others.
-        "nodes": nodes if nodes > 1 or (dp == 1 and each[0].nodes) else None,
+        "nodes": nodes if nodes > 1 else None,
         "bandwidth_gb_s": min(timed) if timed and not options.gpu else None,
     }
 

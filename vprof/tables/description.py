@@ -24,6 +24,7 @@ Name = Annotated[str, Meta(max_length=4096)]
 
 class Settings(Struct, frozen=True):
     model: Name | None = None
+    dtype: Name | None = None
     quantization: Name | None = None
     kv_cache_dtype: Name | None = None
     enforce_eager: bool | None = None
@@ -36,6 +37,10 @@ class Settings(Struct, frozen=True):
     pp: Size | None = None
     dp: Size | None = None
     ep: Size | None = None
+
+    @property
+    def is_32_bits(self) -> bool:
+        return self.dtype == "float32"
 
 
 class Worker(Struct, frozen=True):

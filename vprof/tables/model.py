@@ -123,6 +123,7 @@ class LoadedWeights:
     sizes: Mapping[str, int]  # bytes, by vLLM's name for the weight
     tp: int
     expert_ways: int  # ranks that a layer's experts were split among
+    widest_bits: int  # of the type that the model computes in
 
 
 @dataclass(frozen=True, eq=False)

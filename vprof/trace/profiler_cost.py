@@ -37,7 +37,9 @@ def profiler_costs(timings: Timings, decode_steps: pd.DataFrame) -> list[Profile
         return [
             _cost(without.concurrency or 1, without.itl_ms.p50, recorded.itl_ms.p50, BY_THE_CLIENT)
             for without, recorded in timings.client
-            if without.itl_ms.p50 and recorded.itl_ms.p50
+            if without.itl_ms.p50
+            and recorded.itl_ms.p50
+            and (recorded.output_tokens or 0) > thresholds.FEWEST_TIMED_STEPS
         ]
     costs = []
     for requests, skipped in pd.DataFrame(timings.skipped, columns=["requests", "context", "ms"]).groupby("requests"):

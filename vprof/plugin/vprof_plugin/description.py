@@ -79,6 +79,8 @@ def _settings(config: Any) -> dict[str, Any]:
     for name, path in _SETTINGS.items():
         with contextlib.suppress(AttributeError):
             found[name] = attrgetter(path)(config)
+    with contextlib.suppress(AttributeError):  # from 0.34 the setting itself is None by default
+        found["gpu_memory_utilization"] = config.cache_config.resolved_gpu_memory_utilization
     if "dtype" in found:
         found["dtype"] = str(found["dtype"]).removeprefix("torch.")
     if config.speculative_config is None:

@@ -62,7 +62,7 @@ class RecordedScheduler:
 
     def _listen(self) -> None:
         """On the polling thread."""
-        if (window := self.window) and self.signals.heard(f"closed-{window.number}"):
+        if (window := self.window) and (self.signals.heard(f"closed-{window.number}") or self.signals.is_deleted):
             window.cancelled = True
         if (order := self.signals.latest_order()) and order["number"] > self.latest:
             self.latest, self.waiting = order["number"], order

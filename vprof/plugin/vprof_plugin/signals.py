@@ -19,7 +19,12 @@ Order = dict[str, Any]  # a window to record: number, skip, steps, seconds, and 
 
 class Signals:
     def __init__(self, folder: Path) -> None:
-        self.folder = folder
+        # Held open, so that it is still found if the user moves the capture while the server runs.
+        self.folder = Path(f"/proc/self/fd/{os.open(folder, os.O_RDONLY)}")
+
+    @property
+    def is_deleted(self) -> bool:
+        return self.folder.readlink().name.endswith(" (deleted)")
 
     @classmethod
     def of_the_recorder(cls) -> "Signals | None":
@@ -38,7 +43,7 @@ class Signals:
             (self.folder / name).unlink()
 
     def heard(self, name: str) -> bool:
-        return (self.folder / name).exists()
+        return os.access(self.folder / name, os.F_OK)
 
     def latest_order(self) -> Order | None:
         try:
@@ -57,14 +62,14 @@ class Signals:
 
     def wait_until(self, done: Callable[[], bool]) -> None:
         give_up = time.monotonic() + PATIENCE_S
-        while not done() and self.folder.is_dir() and not self.heard("ended") and time.monotonic() < give_up:
+        while not done() and not self.is_deleted and not self.heard("ended") and time.monotonic() < give_up:
             time.sleep(0.005)
 
     def poll(self, task: Callable[[], None], every_s: float = POLL_S) -> None:
         """Repeat a task on a thread, so that no step waits for a file, and an idle engine still listens."""
 
         def repeat() -> None:
-            while not hooks.broken and self.folder.is_dir():
+            while not hooks.broken:
                 hooks.guarded(task)
                 time.sleep(every_s)
 

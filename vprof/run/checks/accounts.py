@@ -170,7 +170,7 @@ def described(description: Description) -> Deployment:
         dp=settings.dp,
         ep=settings.ep,
         quantization=settings.quantization,
-        kv_dtype=settings.kv_cache_dtype,
+        kv_dtype="float32" if settings.kv_cache_dtype == "auto" and settings.is_32_bits else settings.kv_cache_dtype,
         eager=settings.enforce_eager,
         capture_sizes=tuple(sorted(settings.cudagraph_capture_sizes or ())) or None,
         speculative=None if settings.draft_tokens is None else settings.draft_tokens > 0,

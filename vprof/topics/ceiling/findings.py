@@ -108,7 +108,7 @@ def _perhaps_at_the_limit(ceiling: Ceiling, ways: list[str]) -> Finding | None:
         )
         tp_is_assumed = ceiling.deployment.is_from(Origin.ASSUMED, "tp")
         fixes = ["If the model ran on several GPUs, pass --tp N."] if tp_is_assumed else []
-    if not ceiling.is_traced:
+    if not (ceiling.is_traced or is_on_cpu(ceiling.deployment)):
         first, *rest = how_to_record(ceiling.deployment)
         fixes += [f"A trace shows how much of a step goes on other things. {first}", *rest]
     fixes += ["If it is the limit, what helps is more tokens for each byte read:", *ways]

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from vprof.deployment import is_on_cpu
 from vprof.finding import Finding
 from vprof.phrases import RECORD_COMMAND, counted, listed
 from vprof.result import Result
@@ -100,7 +101,7 @@ def examine(run: LoadedRun) -> Examination:
     # Recording again does not mend a wrong flag or file.
     badly_recorded = any(fault.id != INPUTS_DISAGREE for fault in faults)
     could_be_better = badly_recorded or not all(question.answerable for question in traced[:2])
-    better = RECORD_COMMAND if could_be_better and engine_of(run) == "vLLM" else None
+    better = RECORD_COMMAND if could_be_better and engine_of(run) == "vLLM" and not is_on_cpu(run.deployment) else None
     return Examination(run.label, None, traced + others, faults, better, run.sifted.notes)
 
 

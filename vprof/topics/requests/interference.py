@@ -36,7 +36,11 @@ def prefill_interference(run: LoadedRun) -> Finding | None:
     fix = for_engine(
         run, vllm=fix, sglang=f"{other} Lower --chunked-prefill-size, with --enable-mixed-chunk.", other=other
     )
-    return Finding("prefill-interference", "slow", _words(run, load, found), fix, evidence=evidence)
+    text = _words(run, load, found)
+    if run.own_loads and (load.kind == "trace" or load in run.own_loads):
+        text += " That load was vprof's, whose prompts arrive together. It matters only if yours do too."
+        return Finding("prefill-interference", "note", text, fix, evidence=evidence)
+    return Finding("prefill-interference", "slow", text, fix, evidence=evidence)
 
 
 def _matters(run: LoadedRun, load: Load, found: Interference) -> bool:

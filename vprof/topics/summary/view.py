@@ -65,10 +65,11 @@ def headline(summary: Summary) -> str:
 
 
 def verdict_blocks(summary: Summary) -> list[Block]:
-    loads = requests_brief(summary.loads, summary.main_load)
+    loads, phase = requests_brief(summary.loads, summary.main_load), main_phase(summary.phases)
     # vprof's own client timed the requests without the profiler, which the log's averages cannot add to.
-    client_leads = bool(summary.rate and summary.rate.source == FROM_A_BENCHMARK and main_phase(summary.phases))
-    blocks = [*loads, Text("With the profiler:", "muted")] if client_leads else _given_rate(summary)
+    client_leads = bool(summary.rate and summary.rate.source == FROM_A_BENCHMARK and phase)
+    traced = f"With the profiler{', in the steps that only decode' * bool(phase and phase.name == 'decode')}:"
+    blocks = [*loads, Text(traced, "muted")] if client_leads else _given_rate(summary)
     blocks += _trace(summary)
     if isinstance(summary.kernels, KernelShares):
         blocks += kernel_tables_view(
