@@ -128,6 +128,23 @@ def test_a_part_that_vllm_has_moved_leaves_the_rest_of_the_description(engine):
     assert standin.SECRET not in str(described)
 
 
+def test_a_kept_server_labels_no_step_between_windows(engine, monkeypatch, tmp_path):
+    monkeypatch.setenv("VPROF_SIGNALS", str(tmp_path))
+    monkeypatch.setattr(BaseProcess, "terminate", BaseProcess.terminate)  # so that it is put back
+    monkeypatch.setattr(engine.plugin.Signals, "poll", lambda *_: None)
+    worker = engine.worker()
+    scheduler = engine.scheduler(config())
+    scheduler.requests = {each.id: each for each in [standin.request(3)]}
+    scheduled = scheduler.schedule()
+    standin.run_step(worker, scheduled)
+    scheduler.update_from_output(scheduled, None)
+    assert {label.split()[0] for label in engine.labels()} == {"rank", "phase"}
+    inside = batch(cached={"a": (1, 1)})
+    inside.vprof_window = ({"number": 2}, True)
+    standin.run_step(worker, inside)
+    assert engine.labels("sample") == ["sample n=2"]
+
+
 def test_output_counts_what_every_client_gets(engine):
     accepted = {0: Data(outputs=[Data(new_token_ids=[1, 2, 3])]), 1: Data(outputs=[Data(new_token_ids=[4])])}
     engine.scheduler.update_from_output = lambda *_: accepted
@@ -165,7 +182,7 @@ def test_off_it_touches_nothing(engine, monkeypatch):
     assert not engine.events
 
 
-@pytest.mark.parametrize("package", [None, Data(get_domain=type("DummyDomain", (), {}))])
+@pytest.mark.parametrize("package", [None, Data(get_domain=lambda _: type("DummyDomain", (), {})())])
 def test_torch_stands_in_for_an_nvtx_package_that_is_missing_or_deaf(engine, monkeypatch, package):
     monkeypatch.setitem(sys.modules, "nvtx", package)
     nvtx = Data(range_push=engine.nvtx.push_range, range_pop=engine.nvtx.pop_range)

@@ -70,6 +70,8 @@ class Capture:
 
     def record(self) -> None:
         """Return when the window is over, for whatever reason."""
+        if not self.window.load:
+            self.signals.tell("labels")
         if self.window.startup:
             self._say_opened()
         elif self.number > 1 and not self.window.load and not self.follows:
@@ -131,6 +133,7 @@ class Capture:
 
     def _order(self) -> None:
         about = {"number": self.number, "keep": self.running.plan.keep, "name": self.files.folder.name}
+        self.signals.tell("labels")
         self.signals.tell("order", self.window.edges() | about)
         time.sleep(HEARD_S)
 
@@ -238,6 +241,7 @@ class Capture:
             self.stopped = self.running.nsys.stop(self.files)  # also when it was the user who started nsys
         self.signals.tell(f"closed-{self.number}")
         self.signals.withdraw("recording")
+        self.signals.withdraw("labels")
         if self._load and self.complete and self.signals.heard("nodes") and not self.terminal.interrupts:
             time.sleep(HEARD_S)
             load = self._load

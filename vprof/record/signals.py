@@ -10,7 +10,7 @@ Windows are numbered from 1. A file holds JSON, or nothing.
                        worker-PID, skipped-N-PID, experts-PID   for the capture's description
     to the plug-in     order                                    the next window to record
                        opened-N, closed-N, ended                the answers
-                       recording                                there while nsys records
+                       labels, recording                        there while a window is wanted; while nsys records
     with --again       kept, again-ID, cancel-ID, reply-ID      see again.py
 """
 

@@ -24,7 +24,13 @@ class RecordedWorker:
         self.has_work = self.worked_lately = self.said_busy = False
         if fills_memory(config):
             signals.tell("fills-memory")
-        signals.poll(self._say_if_busy)
+        self.is_asked_for_labels = signals.heard("labels")
+        signals.poll(self._listen)
+
+    @property
+    def wants_labels(self) -> bool:
+        """Another data-parallel engine may open the window, so this engine's own notes are not enough."""
+        return self.window is not None or self.is_asked_for_labels
 
     def after_phase(self, phase: str) -> None:
         if phase != "compile_or_warm_up_model":  # the last that every worker runs
@@ -60,8 +66,9 @@ class RecordedWorker:
         if self.announced and self.is_on_another_node:
             self.signals.tell(f"open-{self.announced['number']}", self.announced)
 
-    def _say_if_busy(self) -> None:
+    def _listen(self) -> None:
         """On the polling thread."""
+        self.is_asked_for_labels = self.signals.heard("labels")
         is_busy, self.worked_lately = self.has_work or self.worked_lately, False
         if is_busy != self.said_busy:
             (self.signals.tell if is_busy else self.signals.withdraw)(f"busy-{os.getpid()}")

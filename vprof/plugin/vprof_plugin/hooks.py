@@ -26,9 +26,12 @@ def _nvtx_functions() -> tuple[Callable[[str], Any], Callable[[], Any]]:
     with contextlib.suppress(ImportError):
         import nvtx
 
+        domain: Any = nvtx.get_domain(None) if hasattr(nvtx, "get_domain") else None
         # Under nsys 2024.3 the package, from 0.2.13 at least, believes that no profiler listens and drops every range.
-        if type(getattr(nvtx, "get_domain", object)()).__name__ != "DummyDomain":
-            return nvtx.push_range, nvtx.pop_range
+        if type(domain).__name__ != "DummyDomain":
+            if not hasattr(domain, "push_range"):  # which is quicker, and came with 0.2.12
+                return nvtx.push_range, nvtx.pop_range
+            return lambda name: domain.push_range(domain.get_event_attributes(name)), domain.pop_range
     torch_nvtx = importlib.import_module("torch.cuda.nvtx")
     return torch_nvtx.range_push, torch_nvtx.range_pop
 

@@ -1,4 +1,8 @@
-"""The NVTX ranges: a worker's startup and steps, and the tokens that the scheduler accepts."""
+"""The NVTX ranges: a worker's startup and steps, and the tokens that the scheduler accepts.
+
+The nvtx package and nsys remember every name for good, and each step's is new. So a server that `vprof record` keeps
+labels its steps only while a window is wanted.
+"""
 
 import functools
 from typing import Any
@@ -45,8 +49,9 @@ class SchedulerLabels:
         if not args[0].total_num_scheduled_tokens:
             return
         self.steps += 1
-        tokens = sum([len(request.new_token_ids) for client in outputs.values() for request in client.outputs])
-        mark(f"output n={self.steps} tokens={tokens}")
+        if not self.recorded or self.recorded.wants_labels:
+            tokens = sum([len(request.new_token_ids) for client in outputs.values() for request in client.outputs])
+            mark(f"output n={self.steps} tokens={tokens}")
         if self.recorded:
             self.recorded.after_output(args[0], outputs)
 
@@ -57,11 +62,11 @@ class WorkerLabels:
     def __init__(self, worker: Any, recorded: RecordedWorker | None) -> None:
         self.recorded = recorded
         self.steps = 0
-        self.starting = self.busy = False
+        self.starting = self.labelled = False
         self.rank = "rank " + " ".join(f"{key}={value}" for key, value in _rank_fields(worker).items())
         wrap(worker, "execute_model", before=self._begin_step, after=recorded.after_step if recorded else None)
         if hasattr(worker, "sample_tokens"):
-            wrap(worker, "sample_tokens", before=lambda _: self.busy and begin(f"sample n={self.steps}"))
+            wrap(worker, "sample_tokens", before=lambda _: self.labelled and begin(f"sample n={self.steps}"))
         if hasattr(worker, "execute_dummy_batch"):
             wrap(worker, "execute_dummy_batch", before=self._begin_dummy)
         for phase in STARTUP_METHODS:
@@ -81,7 +86,7 @@ class WorkerLabels:
 
     def _begin_dummy(self, _: Args) -> bool:
         """A data-parallel engine with no requests runs these, to serve the other engines' calls to its experts."""
-        if self.starting:
+        if self.starting or not self._is_wanted():
             return False
         mark(self.rank)
         return begin(f"dummy after={self.steps}")
@@ -89,14 +94,16 @@ class WorkerLabels:
     def _begin_step(self, args: Args) -> bool:
         scheduled = args[0]
         # Warm-up also calls execute_model.
-        self.busy = not self.starting and scheduled.total_num_scheduled_tokens > 0
+        is_busy = not self.starting and scheduled.total_num_scheduled_tokens > 0
         opens_a_window = not self.starting and self.recorded and self.recorded.before_step(scheduled)
-        if opens_a_window or (self.busy and self.steps % RANK_EVERY_STEPS == 0):
+        self.labelled = is_busy and self._is_wanted()
+        if opens_a_window or (self.labelled and self.steps % RANK_EVERY_STEPS == 0):
             mark(self.rank)
-        if not self.busy:
-            return False
-        self.steps += 1
-        return begin(f"step n={self.steps} {_step_fields(scheduled)}")
+        self.steps += is_busy
+        return self.labelled and begin(f"step n={self.steps} {_step_fields(scheduled)}")
+
+    def _is_wanted(self) -> bool:
+        return not self.recorded or self.recorded.wants_labels
 
 
 def _step_fields(scheduled: Any) -> str:
@@ -118,8 +125,8 @@ def _step_fields(scheduled: Any) -> str:
 
 def _admitted(scheduled: Any) -> list[str]:
     """The requests that join the batch in this step: new ones, and preempted ones that start their prompts again."""
-    resumed = getattr(scheduled.scheduled_cached_reqs, "resumed_req_ids", ())
-    return [*(request.req_id for request in scheduled.scheduled_new_reqs), *resumed]
+    new, resumed = scheduled.scheduled_new_reqs, getattr(scheduled.scheduled_cached_reqs, "resumed_req_ids", ())
+    return [*(request.req_id for request in new), *resumed] if new or resumed else []
 
 
 def _prefilling(scheduled: Any) -> set[str]:

@@ -58,10 +58,16 @@ class RecordedScheduler:
         }
         for name in filter(facts.get, facts):
             signals.tell(name)
+        self.is_asked_for_labels = signals.heard("labels")
         signals.poll(self._listen)
+
+    @property
+    def wants_labels(self) -> bool:
+        return self.window is not None or self.is_asked_for_labels
 
     def _listen(self) -> None:
         """On the polling thread."""
+        self.is_asked_for_labels = self.signals.heard("labels")
         if (window := self.window) and (self.signals.heard(f"closed-{window.number}") or self.signals.is_deleted):
             window.cancelled = True
         if (order := self.signals.latest_order()) and order["number"] > self.latest:
