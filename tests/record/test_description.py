@@ -174,6 +174,13 @@ def test_a_low_clock_is_told_with_its_remedy(tmp_path, watched, advice):
     assert advice in found.fix if advice else found is None
 
 
+@pytest.mark.parametrize(("mhz", "status"), [(700, "confirmed"), (2400, "ruled out"), (1500, "possible")])
+def test_the_clock_settles_whether_it_explains_a_low_rate(tmp_path, mhz, status):
+    watched = [gpu("NVIDIA GB10", [mhz] * 3), gpu("NVIDIA GB10", [2400] * 3) | {"index": 1}]
+    causes = vprof.load(described(tmp_path, gpus=watched), gpu="GB10", rate=8).summary().expected.causes
+    assert [cause.status for cause in causes if cause.name == "a low GPU clock"] == [status]
+
+
 def test_a_low_clock_is_worth_no_more_than_the_kernels_time(capture):
     run = vprof.load(capture(gpus=[gpu("NVIDIA GB10", [600, 600])]))
     decode = run.summary().phases["decode"]

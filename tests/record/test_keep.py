@@ -98,6 +98,12 @@ def test_the_first_folder_may_be_moved_and_its_loss_is_told(start):
     server.finish()
 
 
+def test_a_kept_script_runs_to_its_end_and_still_gets_its_summary(start):
+    said = start("--keep --skip 1 --steps 3", "--steps 50", program=[*VPROF, "record"]).finish()
+    assert "finished step 50" in said
+    assert "3 decode steps" in said
+
+
 def test_a_server_that_dies_while_it_is_kept_leaves_its_last_lines(start):
     server = start("--keep --skip 0 --steps 2", "--serve --crash-at 6 --crash-status 0")
     server.ask(4)

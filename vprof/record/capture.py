@@ -168,11 +168,8 @@ class Capture:
             time.sleep(POLL_S)
 
     def _warn(self) -> None:
-        if (
-            self.files == self.running.plan.files
-            and self.signals.heard("fills-memory")
-            and self.running.plan.is_on_a_spark
-        ):
+        plan = self.running.plan
+        if self.files == plan.files and self.signals.heard("fills-memory") and plan.is_on_a_spark:
             self.terminal.remind(_FILLS_MEMORY)
         if self.signals.heard("no-routes"):
             self.terminal.remind(_NO_ROUTES)
@@ -219,8 +216,7 @@ class Capture:
             start = [*self.running.plan.control("start"), *self.running.nsys.start_options(self.files)]
             self.terminal.remind(
                 "The plug-in is not at work in this vLLM, so steps cannot be counted. Under load, run "
-                f"`{shlex.join(start)}`, wait a few seconds, "
-                "and press Ctrl-C here."
+                f"`{shlex.join(start)}`, wait a few seconds, and press Ctrl-C here."
             )
         elif self.follows:
             self.terminal.remind("Recording with the head." if self.opened else "Waiting for the head to record.")

@@ -1,5 +1,6 @@
 """A command's life under nsys: its first window, any more while it is kept, and its end."""
 
+import math
 import shlex
 import shutil
 import subprocess
@@ -41,13 +42,7 @@ def record(plan: Plan, summarize: Sequence[str] = ()) -> Outcome:
     prepare(plan)
     plan.files.signals.mkdir()
     signals, terminal = Signals(plan.files.signals), Terminal()
-    when = "Once vLLM is ready, it will get load" if plan.window.load else "Once vLLM is ready and has load"
-    what = (
-        "Recording startup"
-        if plan.window.startup
-        else f"{when}, {'and ' * bool(plan.window.load)}steps will be recorded"
-    )
-    terminal.say(f"{what} in {plan.folder}")
+    terminal.say(f"{_opening_words(plan.window)} in {plan.folder}")
     try:
         with terminal.catching_interrupts():
             job = Job(plan.arguments(), plan.variables(), plan.files.log)
@@ -56,12 +51,21 @@ def record(plan: Plan, summarize: Sequence[str] = ()) -> Outcome:
         shutil.rmtree(signals.folder.resolve(), ignore_errors=True)
 
 
+def _opening_words(window: Window) -> str:
+    if window.startup:
+        return "Recording startup"
+    if window.load:
+        return "Once vLLM is ready, vprof will send it load, and record that"
+    return "Once vLLM is ready and has load, steps will be recorded"
+
+
 class _Session:
     def __init__(self, running: Running, summarize: Sequence[str]) -> None:
         self.running, self.summarize = running, summarize
         self.plan, self.job, self.signals, self.terminal = running.plan, running.job, running.signals, running.terminal
         self.capture = Capture(running, 1, self.plan.files, self.plan.window)
         self.summaries: list[subprocess.Popen[bytes]] = []
+        self.ended_in_a_window = False  # so that window's log shows how
 
     def run(self) -> Outcome:
         try:
@@ -83,8 +87,10 @@ class _Session:
         return self.job.running and not self.terminal.interrupts and not self.signals.heard("ending")
 
     def _is_kept(self) -> bool:
-        """If another node ended its workers, the head's server would die."""
-        # A data-parallel engine on another node has a window of its own, and cannot know when the head is done.
+        """Another node is kept whenever its head may still need it, as the head's server would die with its workers.
+
+        The head says so with its window. A data-parallel engine has a window of its own, and so is never told.
+        """
         serves_a_head = is_headless(self.plan.command) and self.signals.heard("scheduler")
         return self._goes_on and (self.plan.keep or serves_a_head or bool(self.capture.heads_order.get("keep")))
 
@@ -103,6 +109,8 @@ class _Session:
             elif not self.summaries and (request := Request.next(self.signals)):
                 has_recorded |= self._record_another(request.folder, request.window, request)
             time.sleep(5 * POLL_S)
+        if not self.terminal.interrupts:  # a script may have ended by itself, just after its window
+            self.terminal.wait(math.inf, lambda: all(summary.poll() is not None for summary in self.summaries))
         return self._crash_while_kept() or Outcome(None, None if has_recorded else first_failure)
 
     def _how_to_go_on(self) -> str:
@@ -143,6 +151,7 @@ class _Session:
             self._wait_for_quiet("Counting experts until the requests in flight have finished")
         failure = self._finish(capture, self._status_once_ended())
         self.job.output.end_log()
+        self.ended_in_a_window = not self.job.running
         self.terminal.listener = None
         has_a_report = capture.files.report.exists()
         if request and not has_a_report and self.job.running:
@@ -151,7 +160,7 @@ class _Session:
             self.terminal.say(failure)
         if request:
             request.finish(failure)
-        elif has_a_report and self.summarize and self._goes_on:
+        elif has_a_report and self.summarize and not self.terminal.interrupts:
             command = [*self.summarize, str(capture.files.folder), capture.files.host]
             self.summaries.append(subprocess.Popen(command, stdin=subprocess.DEVNULL, start_new_session=True))
         elif has_a_report:
@@ -163,9 +172,11 @@ class _Session:
         status = self._status_once_ended()
         if status is None or not (status or self.job.output.shows_a_crash):
             return None
-        files = CaptureFiles(next_folder(self.plan.folder), self.plan.files.host)
-        files.folder.mkdir(parents=True)
-        self.job.output.begin_log(files.log, with_recent=True)
+        files = self.capture.files
+        if not self.ended_in_a_window:
+            files = CaptureFiles(next_folder(self.plan.folder), files.host)
+            files.folder.mkdir(parents=True)
+            self.job.output.begin_log(files.log, with_recent=True)
         return Outcome(None, failure_of(files.log, status, self.plan.experts), files.log)
 
     def _finish(self, capture: Capture, status: int | None) -> str | None:

@@ -139,7 +139,7 @@ def _low_clock(case: _Case) -> Cause:
     shown: tuple[Status, str] = ("possible", "")
     clocks = clocks_of(case.planner.run)
     if low := [clock for clock in clocks if clock.is_low]:
-        shown = ("confirmed", f"a GPU worked at {low[0].mhz:,.0f} MHz: see low-clock")
+        shown = ("confirmed", f"a GPU worked at {low[0].mhz:,.0f} MHz")
     elif clocks and all(clock.is_usual for clock in clocks) and len(clocks) >= case.healthy.gpus:
         shown = ("ruled out", "the GPUs ran at their usual clock")
     elif _slow_kernels(case).status == "ruled out":
@@ -149,7 +149,8 @@ def _low_clock(case: _Case) -> Cause:
         "a clock far under its maximum while the server works",
     )
     slowed_ms = (_SLOWED_BY_A_LOW_CLOCK - 1) * case.healthy_ms
-    return case.cause("a low GPU clock", shown, slowed_ms, "", test)
+    cause = case.cause("a low GPU clock", shown, slowed_ms, "", test)
+    return replace(cause, remedy="The finding low-clock says what to do.") if low else cause
 
 
 def _waiting(case: _Case) -> Cause | None:
