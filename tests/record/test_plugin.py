@@ -128,6 +128,25 @@ def test_a_part_that_vllm_has_moved_leaves_the_rest_of_the_description(engine):
     assert standin.SECRET not in str(described)
 
 
+@pytest.mark.parametrize(
+    "sizes",
+    [
+        {"output_size": 16, "input_size": 64, "output_size_per_partition": 8, "input_size_per_partition": 64},
+        {"num_embeddings_per_partition": 8, "embedding_dim": 64},
+        {"output_size": 8, "input_size": 64},
+    ],
+    ids=["split", "head", "router"],
+)
+def test_a_matrix_that_a_cpu_kernel_emptied_has_its_layers_shape(engine, sizes):
+    worker = engine.worker()
+    emptied = Data(shape=(0,), dtype="torch.bfloat16", numel=lambda: 0, element_size=lambda: 2)
+    worker.get_model = lambda: Data(
+        named_parameters=lambda: [("layer.weight", emptied)], get_submodule={"layer": Data(**sizes)}.get
+    )
+    (weight,) = engine.plugin.description.describe(worker)["weights"]
+    assert (weight["shape"], weight["bytes"]) == ([8, 64], 1024)
+
+
 def test_a_kept_server_labels_no_step_between_windows(engine, monkeypatch, tmp_path):
     monkeypatch.setenv("VPROF_SIGNALS", str(tmp_path))
     monkeypatch.setattr(BaseProcess, "terminate", BaseProcess.terminate)  # so that it is put back
@@ -149,10 +168,10 @@ def test_output_counts_what_every_client_gets(engine):
     accepted = {0: Data(outputs=[Data(new_token_ids=[1, 2, 3])]), 1: Data(outputs=[Data(new_token_ids=[4])])}
     engine.scheduler.update_from_output = lambda *_: accepted
     engine.plugin.register()
-    scheduler = engine.scheduler(config())
+    scheduler = engine.scheduler(config(data_parallel_index=3))
     for scheduled in (batch(), batch(new={"a": 9})):
         assert scheduler.update_from_output(scheduled, None) is accepted
-    assert engine.labels() == ["output n=1 tokens=4"]
+    assert engine.labels() == ["output n=1 tokens=4 engine=3"]
 
 
 @pytest.mark.parametrize(

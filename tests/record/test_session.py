@@ -31,7 +31,7 @@ def test_a_worker_in_the_schedulers_process_finishes_its_last_gpu_work(start):
     recorder.finish()
     processes = recorder.ranges()
     assert_holds(processes, [1, 2], ranks=1)
-    assert "vprof/1 output n=2 tokens=3" in processes[0]
+    assert "vprof/1 output n=2 tokens=3 engine=0" in processes[0]
 
 
 @pytest.mark.parametrize("window", ["--steps 5", "--seconds 0.3"])

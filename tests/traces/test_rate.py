@@ -98,6 +98,24 @@ def test_replicas_are_summed_and_each_keeps_its_own_steps(load):
     assert "sums 2 data-parallel replicas" in run.summary().notes[0]
 
 
+def scheduler(index, steps, tokens, says_whose=True):
+    """In a process of its own, as at TP 2 or on CPU."""
+    trace = Trace(pid=20 + index)
+    for number in range(steps):
+        output = f"vprof/1 output n={number + 1 + 7 * index} tokens={tokens}"
+        trace.range(output + f" engine={index}" * says_whose, 1000 * number, 1)
+    return trace
+
+
+def test_each_replica_has_its_own_schedulers_count_of_tokens(load):
+    workers = [replica(0, 20, 10, 4), replica(1, 20, 10, 4)]
+    run = load(*workers, scheduler(1, 20, 3), scheduler(0, 20, 4))
+    assert run.steps().groupby("replica")["output_tokens"].sum().tolist() == [80, 60]
+    assert run.summary().output_tokens == 140
+    unnamed = load(*workers, scheduler(1, 20, 3, says_whose=False), scheduler(0, 20, 4, says_whose=False))
+    assert unnamed.summary().output_tokens is None
+
+
 def test_replicas_that_take_turns_give_no_more_than_one(load):
     assert rates(load(replica(0, 20, 10, 1), replica(1, 20, 10, 1, begins_ms=300))) == pytest.approx((100, 100))
 

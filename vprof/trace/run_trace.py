@@ -88,11 +88,14 @@ class RunTrace:
         return join_steps(self.by_rank, self.matching, self.deployment, self._plugin_outputs())
 
     def _plugin_outputs(self) -> dict[int, dict[int, int]]:
-        """By replica. A scheduler in a process of its own does not say whose it is, so it must be the only one."""
-        counts = [table.outputs for table in self.all_tables if table.outputs]
+        """By replica. A scheduler that does not say whose it is must be the only one, or share a rank's process."""
+        schedulers = [table for table in self.all_tables if table.outputs]
         replicas = {place.replica for place in self.places}
-        if len(counts) == len(replicas) == 1:
-            return {replicas.pop(): counts[0]}
+        if len(schedulers) == len(replicas) == 1:
+            return {replicas.pop(): schedulers[0].outputs}
+        named = {table.outputs_replica: table.outputs for table in schedulers if table.outputs_replica is not None}
+        if self.known_places and len(named) == len(schedulers):
+            return named
         own = zip(self.places, self.tables, strict=True)
         return {place.replica: table.outputs for place, table in own if table.outputs and self.known_places}
 

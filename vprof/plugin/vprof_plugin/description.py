@@ -32,11 +32,17 @@ _TIMED_BYTES = 512 << 20  # more than a CPU's caches hold
 _TIMED_READS = 3
 
 
+def engine_number(config: Any) -> int:
+    """Which of the data-parallel engines this is."""
+    parallel = config.parallel_config
+    return int(getattr(parallel, "data_parallel_index", parallel.data_parallel_rank))
+
+
 def placement(worker: Any) -> dict[str, int]:
     parallel = worker.vllm_config.parallel_config
     tp, pp = parallel.tensor_parallel_size, parallel.pipeline_parallel_size
     context_parallel = getattr(parallel, "prefill_context_parallel_size", 1)
-    engine = getattr(parallel, "data_parallel_index", parallel.data_parallel_rank)
+    engine = engine_number(worker.vllm_config)
     # Each replica of a dense model believes that it is the only one.
     dp = max(parallel.data_parallel_size, engine + 1)
     per_engine = tp * pp * context_parallel
@@ -106,6 +112,7 @@ def _shape_of_the_layer(layer: Any) -> list[int] | None:
     for sizes in (
         ("output_size_per_partition", "input_size_per_partition"),
         ("num_embeddings_per_partition", "embedding_dim"),
+        ("output_size", "input_size"),  # a layer that every rank holds whole, such as a router
     ):
         if all(hasattr(layer, size) for size in sizes):
             return [getattr(layer, size) for size in sizes]

@@ -7,7 +7,7 @@ labels its steps only while a window is wanted.
 import functools
 from typing import Any
 
-from .description import placement
+from .description import engine_number, placement
 from .following import RecordedWorker
 from .hooks import Args, attach, begin, mark, wrap
 from .leading import RecordedScheduler
@@ -29,6 +29,7 @@ class SchedulerLabels:
     def __init__(self, scheduler: Any, recorded: RecordedScheduler | None) -> None:
         self.scheduler, self.recorded = scheduler, recorded
         self.steps = 0
+        self.engine = engine_number(scheduler.vllm_config)
         self.prefilling: list[str] = []
         wrap(scheduler, "schedule", after=self._after_schedule)
         wrap(scheduler, "update_from_output", after=self._after_output)
@@ -51,7 +52,7 @@ class SchedulerLabels:
         self.steps += 1
         if not self.recorded or self.recorded.wants_labels:
             tokens = sum([len(request.new_token_ids) for client in outputs.values() for request in client.outputs])
-            mark(f"output n={self.steps} tokens={tokens}")
+            mark(f"output n={self.steps} tokens={tokens} engine={self.engine}")
         if self.recorded:
             self.recorded.after_output(args[0], outputs)
 

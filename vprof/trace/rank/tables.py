@@ -52,6 +52,7 @@ class RankTables:
     context: int | None  # tokens in a mean decoding request, where the markers say
     span_ns: int  # from its first operation to its last
     outputs: dict[int, int]  # the plug-in's count of output tokens, by step number
+    outputs_replica: int | None  # whose they are, where the ranges say
 
 
 def marked_context(tables: Iterable[RankTables]) -> int | None:
@@ -73,7 +74,8 @@ def analyse_rank(events: Events, plan: RankPlan) -> RankTables:
     else:
         steps = steps.assign(pause_ns=0, pause_cause="", comm_tail_ns=0.0, damage=None, spans=1, is_timed_right=True)
     range_names = [events.names[code] for code in pd.unique(events.ranges["name"]).tolist()]
-    outputs = (plugin_fields(name, "output") for name in range_names)
+    output_ranges = (plugin_fields(name, "output") for name in range_names)
+    outputs = [fields for fields in output_ranges if fields and {"n", "tokens"} <= set(fields)]
     # An engine may give the context in another marker than the one that cuts its steps.
     contexts = steps["context"].dropna().tolist() or list(filter(None, map(context_length, range_names)))
     return RankTables(
@@ -90,7 +92,8 @@ def analyse_rank(events: Events, plan: RankPlan) -> RankTables:
         launches=count_launches(timeline, launches),
         context=round(float(np.mean(contexts))) if contexts else None,
         span_ns=int(timeline.end[kept].max() - timeline.start[kept].min()) if kept.any() else 0,
-        outputs={fields["n"]: fields["tokens"] for fields in outputs if fields and {"n", "tokens"} <= set(fields)},
+        outputs={fields["n"]: fields["tokens"] for fields in outputs},
+        outputs_replica=outputs[0].get("engine") if outputs else None,
     )
 
 
