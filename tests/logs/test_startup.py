@@ -155,6 +155,26 @@ def test_outcomes(lines, outcome):
     assert only_start(lines).outcome == outcome
 
 
+STOPS_ENGINE = say(40, "[shutdown] Process manager: send sigterm to process EngineCore", API)
+SIGNALLED = say(40, "[shutdown] EngineCore: trigger received signal=SIGTERM", ENGINE)
+EXITED = say(40, "[shutdown] MPClient: engine core exited unexpectedly; starting cleanup", API, "WARNING")
+ONE_OF_SEVERAL = "Exception occurred while running API servers: Engine core process EngineCore_DP0 died unexpectedly."
+
+
+@pytest.mark.parametrize(
+    ("ending", "outcome"),
+    [
+        ([STOPS_ENGINE, EXITED], "crashed"),
+        ([EXITED], "crashed"),
+        ([STOPS_ENGINE, SIGNALLED, error(44, ONE_OF_SEVERAL, API)], "crashed"),
+        ([SIGNALLED, STOPS_ENGINE, EXITED], "ready"),
+        ([STOPS_ENGINE, SIGNALLED], "ready"),
+    ],
+)
+def test_the_cleanup_after_a_killed_engine_is_no_shutdown(ending, outcome):
+    assert only_start([*server(), *ending, error(45, "AsyncLLM output_handler failed.", API)]).outcome == outcome
+
+
 def test_an_old_error_is_not_blamed_for_a_silent_crash():
     start = only_start([*server(), error(40, "ValueError: x"), error(900, "Engine core proc E died unexpectedly", API)])
     assert (start.outcome, start.cause, start.served_s) == ("crashed", None, 870)

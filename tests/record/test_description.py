@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 import vprof
+from tests.logs.support import server
 from tests.record import standin
 from tests.support import cli
 from vprof.errors import VprofError
@@ -179,6 +180,15 @@ def test_the_clock_settles_whether_it_explains_a_low_rate(tmp_path, mhz, status)
     watched = [gpu("NVIDIA GB10", [mhz] * 3), gpu("NVIDIA GB10", [2400] * 3) | {"index": 1}]
     causes = vprof.load(described(tmp_path, gpus=watched), gpu="GB10", rate=8).summary().expected.causes
     assert [cause.status for cause in causes if cause.name == "a low GPU clock"] == [status]
+
+
+@pytest.mark.parametrize(("device", "advised"), [({"gpu": "NVIDIA GB10"}, True), ({"read_gb_s": 40.0}, False)])
+def test_nodes_without_gpus_are_not_asked_for_nccls_log(tmp_path, device, advised):
+    (tmp_path / "host.log").write_text("\n".join(server(args=", 'nnodes': 2")))
+    run = vprof.load(
+        described(tmp_path, config=None, settings={}, workers=[{"rank": 0} | device]), tmp_path / "host.log"
+    )
+    assert ("transport-unknown" in [finding.id for finding in run.summary().findings]) is advised
 
 
 def test_a_low_clock_is_worth_no_more_than_the_kernels_time(capture):

@@ -5,6 +5,7 @@ VPROF_TEST_VLLM_PREFIX is a command that runs its arguments with that vLLM's `py
 
 import json
 import os
+import re
 import shlex
 import subprocess
 import sys
@@ -111,24 +112,49 @@ def assert_answers(folders, ranks):
         assert [start.outcome for start in summary.starts] == ["ready"]
 
 
-@pytest.mark.parametrize(
-    ("ranks", "arguments"), [(1, []), (2, ["-dp=2", f"--hf-overrides={DENSE}"])], ids=["one", "dp"]
-)
-def test_a_kept_server_answers_four_times(tmp_path, nsys, ranks, arguments):
-    play(scene(nsys, tmp_path, "keep", *arguments))
-    assert_answers([tmp_path], ranks)
+@pytest.fixture(params=["one", "dp", "two-hosts"])
+def layout(request):
+    return request.param
 
 
-def test_a_kept_server_on_two_hosts_answers_four_times(tmp_path, nsys):
-    """VPROF_TEST_TWO_HOSTS is a command that runs two shell commands on two hosts, the first of them at 192.0.2.1."""
-    both = ["-tp=2", "--distributed-executor-backend=mp", "-n", "2", "--master-addr=192.0.2.1"]
-    head = scene(nsys, tmp_path / "head", "keep", *both, "--node-rank=0")
-    other = scene(nsys, tmp_path / "other", "follow", *both, "--node-rank=1", "--headless")
-    succeeded = [f"{shlex.join(node)} && touch {tmp_path}/ok-{rank}" for rank, node in enumerate((head, other))]
-    play([*shlex.split(needed("VPROF_TEST_TWO_HOSTS")), *succeeded])
-    assert len(list(tmp_path.glob("ok-*"))) == 2
-    assert_answers([tmp_path / "head", tmp_path / "other"], ranks=2)
-    assert [start.outcome for start in vprof.load(tmp_path / "other" / "out").summary().starts] == ["ready"]
+@pytest.fixture
+def play_on(tmp_path, nsys, layout):
+    """Plays a scene on the head, and another on the second node if there is one. It returns each node's folder.
+
+    VPROF_TEST_TWO_HOSTS is a command that runs two shell commands on two hosts, the first of them at 192.0.2.1.
+    """
+    head, other = tmp_path / "head", tmp_path / "other"
+
+    def on_one_host(name, _, **variables):
+        arguments = ["-dp=2", f"--hf-overrides={DENSE}"] if layout == "dp" else []
+        play(scene(nsys, head, name, *arguments), **variables)
+        return [head]
+
+    def on_two_hosts(name, others_name, **variables):
+        both = ["-tp=2", "--distributed-executor-backend=mp", "-n", "2", "--master-addr=192.0.2.1"]
+        nodes = {
+            head: scene(nsys, head, name, *both, "--node-rank=0"),
+            other: scene(nsys, other, others_name, *both, "--node-rank=1", "--headless"),
+        }
+        commands = [f"{shlex.join(node)} && touch {path}-ok; touch {path}-ended" for path, node in nodes.items()]
+        play([*shlex.split(needed("VPROF_TEST_TWO_HOSTS")), *commands], **variables)
+        assert len(list(tmp_path.glob("*-ok"))) == 2
+        return [head, other]
+
+    return on_two_hosts if layout == "two-hosts" else on_one_host
+
+
+def test_a_kept_server_answers_four_times(play_on, layout):
+    folders = play_on("keep", "follow")
+    assert_answers(folders, ranks=1 if layout == "one" else 2)
+    assert [start.outcome for start in vprof.load(folders[-1] / "out").summary().starts] == ["ready"]
+
+
+def test_a_killed_engine_is_given_as_the_cause(play_on):
+    head = play_on("kill_the_engine", "outlive_the_head")[0]
+    (terminal,) = head.glob("terminal-*.txt")
+    assert re.search(r"vLLM's engine died|The command ended with exit status", terminal.read_text())
+    assert [start.outcome for start in vprof.load(head / "out-2").summary().starts] == ["crashed"]
 
 
 @pytest.mark.parametrize(
@@ -141,9 +167,9 @@ def test_a_kept_server_on_two_hosts_answers_four_times(tmp_path, nsys):
         ("Writing the report", 0),
     ],
 )
-def test_ctrl_c_leaves_no_process(tmp_path, nsys, stage, status):
-    play(scene(nsys, tmp_path, "interrupt"), STAGE=stage, STATUS=status)
-    assert len(list(tmp_path.glob("out/*.nsys-rep"))) == (status == 0)
+def test_ctrl_c_leaves_no_process(play_on, stage, status):
+    head = play_on("interrupt", "outlive_the_head", STAGE=stage, STATUS=status)[0]
+    assert len(list(head.glob("out/*.nsys-rep"))) == (status == 0)
 
 
 def test_experts_are_counted_as_the_replies_routes_give_them(tmp_path, nsys):

@@ -7,6 +7,8 @@ import base64
 import io
 import json
 import os
+import re
+import signal
 import sys
 import time
 from pathlib import Path
@@ -14,7 +16,7 @@ from urllib.request import Request, urlopen
 
 import numpy as np
 
-from tests.record.support import VPROF, Recorder
+from tests.record.support import PATIENCE_S, VPROF, Recorder
 from tests.record.vllm_load import PORT
 
 AGAIN = ("--load 2", "--load 1 --prompt-tokens 64", "--load 4 --reply-tokens 32")
@@ -51,7 +53,37 @@ def interrupt(server):
     recorder = record("--load 1,4 --keep", *server)
     recorder.wait_for(os.environ["STAGE"])
     recorder.ctrl_c()
-    recorder.finish(int(os.environ["STATUS"]))
+    finish(recorder, int(os.environ["STATUS"]))
+
+
+def kill_the_engine(server):
+    kept = record("--load 1 --keep", *server)
+    kept.wait_for(KEPT)
+    os.kill(int(re.search(r"\(EngineCore\w* pid=(\d+)\)", kept.said.read_text())[1]), signal.SIGKILL)
+    finish(kept, 2)
+
+
+def outlive_the_head(server):
+    """On another node, where the user presses Ctrl-C once the head has ended, unless this has ended with it."""
+    recorder = record("", *server)
+    while not (folder.parent / "head-ended").exists():
+        time.sleep(0.5)
+    if recorder.process.poll() is None:
+        recorder.ctrl_c()
+    finish(recorder, recorder.process.wait(PATIENCE_S))
+
+
+def finish(recorder, status):
+    """vLLM renames its processes, which can hide their environment, so those that it has logged are looked for too."""
+    logged = set(re.findall(r" pid=(\d+)\)", recorder.finish(status)))
+    assert not [pid for pid in logged if is_running(pid)]
+
+
+def is_running(pid):
+    try:
+        return "(zombie)" not in Path(f"/proc/{pid}/status").read_text()
+    except FileNotFoundError:
+        return False
 
 
 def routes(server):
@@ -80,4 +112,5 @@ def complete(prompt, tokens):
 
 if __name__ == "__main__":
     nsys, folder, scene = Path(sys.argv[1]), Path(sys.argv[2]), sys.argv[3]
-    {each.__name__: each for each in (keep, follow, interrupt, routes, preempt)}[scene](sys.argv[4:])
+    scenes = (keep, follow, interrupt, kill_the_engine, outlive_the_head, routes, preempt)
+    {each.__name__: each for each in scenes}[scene](sys.argv[4:])

@@ -193,6 +193,7 @@ def _trouble_while_serving(start_log: StartLog, ready: Line | None) -> list[Line
     """A request's error does not kill a server, and what follows a shutdown is noise."""
     lines = start_log.lines[start_log.lines.index(ready) :] if ready else start_log.lines
     lines = [line for line in lines if line.kind in (LineKind.ERROR, LineKind.DIED, LineKind.SHUTDOWN, LineKind.STATS)]
+    lines = _without_the_cleanup_after_a_kill(lines)
     last_stats = max((index for index, line in enumerate(lines) if line.kind == LineKind.STATS), default=-1)
     last_served = _last_served(start_log)
     of_a_server = (LineKind.READY, LineKind.LISTENING, LineKind.BANNER, LineKind.HEADLESS, LineKind.REQUESTS)
@@ -218,6 +219,17 @@ def _trouble_while_serving(start_log: StartLog, ready: Line | None) -> list[Line
                 and (other is line or other.kind == LineKind.DIED or _may_kill_the_engine(other))
             ]
     return []
+
+
+def _without_the_cleanup_after_a_kill(lines: list[Line]) -> list[Line]:
+    """When an engine is killed, vLLM first stops its engines, in the words of a shutdown, and only then says why.
+
+    A shutdown that was asked for begins with the signal, or with the API server.
+    """
+    first = next((line for line in lines if line.kind == LineKind.SHUTDOWN), None)
+    if first and "stops_an_engine" in first.values and any("unasked" in line.values for line in lines):
+        return [line for line in lines if line.kind != LineKind.SHUTDOWN]
+    return lines
 
 
 def _last_served(start_log: StartLog) -> dict[str, int]:

@@ -192,8 +192,11 @@ class _Session:
             self.terminal.say(failure)
             return None
         if capture.opened and not capture.complete and not capture.window.startup:
-            asked = "the head's window" if capture.follows else f"the {capture.window.length} asked for"
-            self.terminal.say(f"The recording ended early, so the report holds less than {asked}.")
+            self.terminal.say(
+                "The recording ended before the head closed its window, so the report may hold fewer steps."
+                if capture.follows
+                else f"The recording ended early, so the report holds less than the {capture.window.length} asked for."
+            )
         if self.plan.experts and not (capture.follows or capture.window.startup or capture.counted_experts):
             self.terminal.say("vLLM returned no routes, so no experts were counted. A dense model has none.")
         return failure or capture.error

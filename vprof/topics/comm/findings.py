@@ -3,6 +3,7 @@
 import pandas as pd
 
 from vprof import thresholds
+from vprof.deployment import is_on_cpu
 from vprof.finding import Finding
 from vprof.log.remedy import has_nccl_debug
 from vprof.log.starts import StartLog
@@ -228,7 +229,7 @@ def _unsplit_comm(run: LoadedRun, phase: Phase) -> Finding:
 
 @in_server_log
 def transport_unknown(run: LoadedRun, start_log: StartLog) -> Finding | None:
-    if run.deployment.transport is not None or not _spans_nodes(run):
+    if run.deployment.transport is not None or not _spans_nodes(run) or is_on_cpu(run.deployment):
         return None
     return Finding(
         "transport-unknown",
