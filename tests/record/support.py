@@ -63,7 +63,10 @@ class Recorder:
         """What it printed, once it has ended with that status and left no process behind."""
         assert self.process.wait(PATIENCE_S) == status, self.said.read_text()
         assert not self.processes()
-        return self.said.read_text()
+        said = self.said.read_text()
+        # vLLM renames its processes, which can hide their environment, so those that it has logged are looked for too.
+        assert not [pid for pid in set(re.findall(r" pid=(\d+)\)", said)) if is_running(pid)]
+        return said
 
     def processes(self):
         found = []
@@ -86,6 +89,13 @@ class Recorder:
             ):
                 found[process].append(name)
         return list(found.values())
+
+
+def is_running(pid):
+    try:
+        return "(zombie)" not in Path(f"/proc/{pid}/status").read_text()
+    except FileNotFoundError:
+        return False
 
 
 def numbers(processes, prefix):

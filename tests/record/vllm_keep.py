@@ -53,14 +53,14 @@ def interrupt(server):
     recorder = record("--load 1,4 --keep", *server)
     recorder.wait_for(os.environ["STAGE"])
     recorder.ctrl_c()
-    finish(recorder, int(os.environ["STATUS"]))
+    recorder.finish(int(os.environ["STATUS"]))
 
 
 def kill_the_engine(server):
     kept = record("--load 1 --keep", *server)
     kept.wait_for(KEPT)
     os.kill(int(re.search(r"\(EngineCore\w* pid=(\d+)\)", kept.said.read_text())[1]), signal.SIGKILL)
-    finish(kept, 2)
+    kept.finish(2)
 
 
 def outlive_the_head(server):
@@ -70,20 +70,7 @@ def outlive_the_head(server):
         time.sleep(0.5)
     if recorder.process.poll() is None:
         recorder.ctrl_c()
-    finish(recorder, recorder.process.wait(PATIENCE_S))
-
-
-def finish(recorder, status):
-    """vLLM renames its processes, which can hide their environment, so those that it has logged are looked for too."""
-    logged = set(re.findall(r" pid=(\d+)\)", recorder.finish(status)))
-    assert not [pid for pid in logged if is_running(pid)]
-
-
-def is_running(pid):
-    try:
-        return "(zombie)" not in Path(f"/proc/{pid}/status").read_text()
-    except FileNotFoundError:
-        return False
+    recorder.finish(recorder.process.wait(PATIENCE_S))
 
 
 def routes(server):

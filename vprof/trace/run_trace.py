@@ -93,11 +93,13 @@ class RunTrace:
         replicas = {place.replica for place in self.places}
         if len(schedulers) == len(replicas) == 1:
             return {replicas.pop(): schedulers[0].outputs}
+        if not self.known_places:
+            return {}
         named = {table.outputs_replica: table.outputs for table in schedulers if table.outputs_replica is not None}
-        if self.known_places and len(named) == len(schedulers):
+        if len(named) == len(schedulers):
             return named
         own = zip(self.places, self.tables, strict=True)
-        return {place.replica: table.outputs for place, table in own if table.outputs and self.known_places}
+        return {place.replica: table.outputs for place, table in own if table.outputs}
 
     @functools.cached_property
     def step_numbers(self) -> list[Array]:
