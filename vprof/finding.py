@@ -17,15 +17,21 @@ class Finding:
     id: str
     kind: Kind
     text: str  # what is so, with the figures that show it
-    fix: str  # what to type, or what to collect next
+    fix: str  # what to do, or to collect next. An indented line is something to type
     gain_percent: float | None = None  # the most that tokens/s could rise
     saves_s: float | None = None  # the most that the start could shorten
     expected_gain_percent: float | None = None  # what the remedy is predicted to give
     evidence: Mapping[str, object] = field(default_factory=dict, hash=False)  # the figures of its text, as data
+    commands: list[str] = field(default_factory=list, hash=False)  # those of its fix, with the run's inputs filled in
     # Whether the gains are of all requests together, while each one's rate may fall.
     gains_in_all: bool = field(default=False, repr=False, metadata=NOT_IN_JSON)
     # Whether it slows some requests, but not the steady rate.
     passing: bool = field(default=False, repr=False, metadata=NOT_IN_JSON)
+
+
+def is_command(line: str) -> bool:
+    """Of a line of a fix."""
+    return line.startswith(" ")
 
 
 def gain_percent(time: float, saved: float) -> float | None:

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable
 from dataclasses import replace
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from vprof import thresholds
 from vprof.errors import VprofError
@@ -15,6 +15,13 @@ from vprof.tables.model import BadSize
 from vprof.trace.phases import Phase
 
 T = TypeVar("T")
+
+
+class Seen(NamedTuple):
+    """What the inputs show, in a finding's words and as its data."""
+
+    text: str
+    evidence: dict[str, object]
 
 
 def answer_or_need(analyse: Callable[[LoadedRun], T], run: LoadedRun) -> T | str:
@@ -60,14 +67,16 @@ def runs_without_graphs(run: LoadedRun, phase: Phase) -> bool:
     return bool(phase.budget_ms and launches_known and not phase.graph_launches_per_step)
 
 
-def stall_words(run: LoadedRun, cause: str, why: str) -> str | None:
+def stalls_of(run: LoadedRun, cause: str, why: str) -> Seen | None:
     """What the trace's stalls of this cause cost; None if it has none."""
     if not run.has_trace:
         return None
     stalled = run.trace.steps[run.trace.steps["stall"] == cause]
     if stalled.empty:
         return None
-    return (
-        f"{counted(len(stalled), 'step')} stalled for {milliseconds(stalled['ms'].sum())} {why}, first at"
-        f" {figure(stalled['start_ns'].min() / 1e9)} s. The rates leave that out."
+    stalled_ms, first_s = stalled["ms"].sum(), stalled["start_ns"].min() / 1e9
+    text = (
+        f"{counted(len(stalled), 'step')} stalled for {milliseconds(stalled_ms)} {why}, first at {figure(first_s)} s."
+        " The rates leave that out."
     )
+    return Seen(text, {"cause": cause, "steps": stalled.index.tolist(), "stalled_ms": stalled_ms, "first_s": first_s})

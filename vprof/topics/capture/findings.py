@@ -53,7 +53,8 @@ def no_gpu_work(run: LoadedRun) -> Finding | None:
         text += f" of `{shortened(health.command, _LONGEST_COMMAND)}`." if health.command else "."
         sentence = "Profile the server, not the client that sends it requests, and send requests while it records"
         fix = _record_again(run, sentence)
-    return Finding("no-gpu-work", "capture", text, fix)
+    evidence = {"kernels": 0, "profiler": health.profiler, "timed_on_the_host": bool(run.trace.ranks)}
+    return Finding("no-gpu-work", "capture", text, fix, evidence=evidence)
 
 
 def graph_capture(run: LoadedRun) -> Finding | None:
@@ -69,7 +70,8 @@ def graph_capture(run: LoadedRun) -> Finding | None:
         "are only noted then, and not run, so it shows nothing of the server's speed."
     )
     sentence = "Record while it answers requests: the model's config.json is enough to name a graph's kernels"
-    return Finding("graph-capture", "capture", text, with_record_command(run, sentence))
+    fix = with_record_command(run, sentence)
+    return Finding("graph-capture", "capture", text, fix, evidence={"graphs_captured": captured, "graphs_launched": 0})
 
 
 def kernels_lost(run: LoadedRun) -> Finding | None:
@@ -88,7 +90,8 @@ def kernels_lost(run: LoadedRun) -> Finding | None:
     text = f"{lost:,} of {counted(launches.launched, 'launch', 'launches')} left no record of a kernel, {effect}."
     if health.warnings:
         text += f" nsys says: {health.warnings[0].partition('. ')[0]}."
-    return Finding("kernels-lost", "capture", text, _against_lost_records(run))
+    evidence = {"lost": lost, "lost_at_the_end": launches.unrecorded_at_end, "launched": launches.launched}
+    return Finding("kernels-lost", "capture", text, _against_lost_records(run), evidence=evidence)
 
 
 def _graphs_left_no_trace(run: LoadedRun) -> bool:
@@ -120,7 +123,8 @@ def steps_damaged(run: LoadedRun) -> Finding | None:
     if set(causes) == {NO_CALLS}:
         activity = "CPU and CUDA activities" if run.health.profiler == "torch" else "-t cuda,nvtx"
         fix = f"Record with {activity}, and give the file whole, with its CUDA calls."
-    return Finding("steps-damaged", "capture", text, fix)
+    evidence = {"damaged_steps": {phase.name: phase.damaged_steps for phase in phases}, "causes": list(causes)}
+    return Finding("steps-damaged", "capture", text, fix, evidence=evidence)
 
 
 def _what_is_left(phases: list[Phase]) -> str:
@@ -162,7 +166,8 @@ def graphs_not_traced(run: LoadedRun) -> Finding | None:
         return None
     by_node = "Add --cuda-graph-trace=node to nsys profile"
     fix = for_engine(run, vllm=f"{by_node}, or use:\n  {RECORD_COMMAND}", other=f"{by_node}.")
-    return Finding("graphs-not-traced", "capture", text, fix)
+    evidence = {"share": share, "untraced_replays": health.untraced_graphs, "launches_without_a_record": unseen}
+    return Finding("graphs-not-traced", "capture", text, fix, evidence=evidence)
 
 
 def missing_ranks(run: LoadedRun) -> Finding | None:
@@ -176,7 +181,8 @@ def missing_ranks(run: LoadedRun) -> Finding | None:
         " cannot be split into transfer and waiting."
     )
     fix = "Give vprof every rank's file at once; each node writes its own. If there are no others, record on every node"
-    return Finding("missing-ranks", "capture", text, with_record_command(run, fix))
+    evidence = {"ranks": present, "expected_ranks": expected}
+    return Finding("missing-ranks", "capture", text, with_record_command(run, fix), evidence=evidence)
 
 
 def ranks_unmatched(run: LoadedRun) -> Finding | None:
@@ -195,7 +201,9 @@ def ranks_unmatched(run: LoadedRun) -> Finding | None:
     if run.deployment.tp is None:
         fix += " If it has several tensor-parallel groups (DP or PP), pass --tp N."
     fix += for_engine(run, vllm=f" To number the steps on every node, record with:\n  {RECORD_COMMAND}", other="")
-    return Finding("ranks-unmatched", "capture", f"{why} Communication is not split into transfer and waiting.", fix)
+    text = f"{why} Communication is not split into transfer and waiting."
+    evidence = {"reason": run.trace.matching.unsplit_reason, "ranks": len(run.trace.ranks)}
+    return Finding("ranks-unmatched", "capture", text, fix, evidence=evidence)
 
 
 # Faults that bear on every answer from a trace.

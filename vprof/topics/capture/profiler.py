@@ -30,7 +30,12 @@ def profiler_overhead(run: LoadedRun) -> Finding | None:
     text = (
         f"{cause}, and the GPU waited for the host {phase.share('idle_host'):.0%} of the time. {unprofiled_words(run)}"
     )
-    return Finding("profiler-overhead", "capture", text.strip(), _lighter_capture(run))
+    evidence = {
+        "stacks": run.health.stacks,
+        "idle_host_share": phase.share("idle_host"),
+        "times_as_fast_unprofiled": unprofiled_speedup(run),
+    }
+    return Finding("profiler-overhead", "capture", text.strip(), _lighter_capture(run), evidence=evidence)
 
 
 def _measured_overhead(run: LoadedRun) -> Finding:

@@ -12,6 +12,11 @@ from vprof.topics.ceiling.advice import Outlook, how_to_record, ways_to_raise
 from vprof.topics.ceiling.analysis import known_ceiling
 from vprof.topics.ceiling.result import Ceiling
 
+_EVIDENCE = (
+    *("tokens_per_s_per_request", "measured_tokens_per_s_per_request", "share_of_ceiling", "counts_steps"),
+    *("bytes_per_step", "fewest_bytes_per_step", "bandwidth_gb_s", "batch", "basis", "mismatch"),
+)
+
 
 def against_the_ceiling(run: LoadedRun) -> Finding | None:
     ceiling = known_ceiling(run)
@@ -19,6 +24,11 @@ def against_the_ceiling(run: LoadedRun) -> Finding | None:
 
 
 def ceiling_finding(ceiling: Ceiling, outlook: Outlook | None = None) -> Finding | None:
+    finding = _judged(ceiling, outlook)
+    return finding and replace(finding, evidence={name: getattr(ceiling, name) for name in _EVIDENCE})
+
+
+def _judged(ceiling: Ceiling, outlook: Outlook | None) -> Finding | None:
     if mismatch := _mismatch(ceiling):
         return mismatch
     ways = ways_to_raise(ceiling, outlook)
@@ -123,7 +133,7 @@ def _below(ceiling: Ceiling) -> Finding | None:
     batch_matters = ceiling.deployment.batch is None and (ceiling.is_moe or ceiling.context)
     ask = ["If other requests ran at the same time, pass --batch N: they lower the ceiling."] if batch_matters else []
     if steps is None and ceiling.is_traced:
-        return Finding("below-ceiling", "note", text, "See where the rest goes with:\n  vprof steps INPUT...")
+        return Finding("below-ceiling", "note", text, "For where the rest goes:\n  vprof steps INPUT...")
     if steps is None:
         first, *rest = how_to_record(ceiling.deployment)
         fix = [f"A trace shows where the rest goes. {first}", *rest]

@@ -1,10 +1,14 @@
 """Why communication is slow: the link, the backend, or a late rank."""
 
+from dataclasses import asdict
+
 import pandas as pd
 
 from vprof import thresholds
+from vprof.catalog.roles import COMM_ROWS
 from vprof.deployment import is_on_cpu
 from vprof.finding import Finding
+from vprof.log.quote import Quote
 from vprof.log.remedy import has_nccl_debug
 from vprof.log.starts import StartLog
 from vprof.phrases import RDMA_DOCKER_FLAGS, byte_size, figure, milliseconds, step_noun
@@ -62,6 +66,7 @@ def _sockets_in_the_log(run: LoadedRun, _: StartLog) -> Finding | None:
         "If the nodes have an InfiniBand or RoCE link, as two DGX Sparks do, give the containers access to it, and "
         "check that NCCL_IB_DISABLE is not 1:\n"
         f"{_RDMA_DEVICES} ...",
+        evidence={"transport": run.deployment.transport, "nodes": run.deployment.nodes},
     )
 
 
@@ -81,7 +86,18 @@ def _sockets_in_the_trace(run: LoadedRun, phase: Phase) -> Finding | None:
         f"NCCL runs over TCP sockets, not RDMA, and {spent} take {milliseconds(_on_the_link_ms(phase))} of each"
         f" {step_noun(phase.name)}.{_commonest_size(comm)}{_why_sockets(run)}"
     )
-    return Finding("socket-transport", "slow", text, _rdma_fix(run), step_gain(run, _on_the_link_ms))
+    gain, evidence = step_gain(run, _on_the_link_ms), _step_figures(run, phase)
+    return Finding("socket-transport", "slow", text, _rdma_fix(run), gain, evidence=evidence)
+
+
+def _step_figures(run: LoadedRun, phase: Phase) -> dict[str, object]:
+    budget_ms = {row: phase.budget_ms[row] for row in COMM_ROWS}
+    return {
+        "transport": run.deployment.transport,
+        "phase": phase.name,
+        "step_ms": phase.mean_step_ms,
+        "budget_ms": budget_ms,
+    }
 
 
 def _why_sockets(run: LoadedRun) -> str:
@@ -113,7 +129,8 @@ def slower_than_link(run: LoadedRun, phase: Phase) -> Finding | None:
     excess_us = (sizes["calls"] * (sizes["latency_us"] - sizes["link_us"]).clip(lower=0)).sum()
     excess_share = float(excess_us / (comm.sizes["calls"] * comm.sizes["latency_us"]).sum())
     gain = step_gain(run, lambda each: excess_share * each.budget_ms["comm_transfer"])
-    return Finding("slower-than-link", "slow", text, fix, gain)
+    evidence = worst[["operation", "bytes", "latency_us", "link_us"]].to_dict()
+    return Finding("slower-than-link", "slow", text, fix, gain, evidence=evidence)
 
 
 @in_main_phase
@@ -138,9 +155,10 @@ def slow_transfer(run: LoadedRun, phase: Phase) -> Finding | None:
     else:
         fix = (
             "Fewer ranks, or larger batches, spend less of a step on this. To see what the link can do, add the output"
-            " of nccl-tests' all_reduce_perf to:\n  vprof comm INPUT..."
+            " of nccl-tests' all_reduce_perf:\n  vprof comm INPUT... NCCL_TESTS.txt"
         )
-    return Finding("slow-transfer", "slow", text, fix, step_gain(run, lambda each: each.budget_ms["comm_transfer"]))
+    gain = step_gain(run, lambda each: each.budget_ms["comm_transfer"])
+    return Finding("slow-transfer", "slow", text, fix, gain, evidence=_step_figures(run, phase))
 
 
 @in_main_phase
@@ -177,7 +195,7 @@ def late_rank(run: LoadedRun, phase: Phase) -> Finding | None:
         gain = min(gain or 0, host_gain(run) or 0)
         if gain < thresholds.NEAR_ENOUGH_PERCENT:
             return None
-    return Finding("late-rank", "slow", text, fix, gain)
+    return Finding("late-rank", "slow", text, fix, gain, evidence={"phase": phase.name, **asdict(late)})
 
 
 def _watch_the_clock(gpu: str) -> str:
@@ -202,7 +220,7 @@ def comm_heavy(run: LoadedRun, phase: Phase) -> Finding | None:
         f"({phase.share('comm_wait'):.0%}), and take turns at being last. A faster link would not shorten that."
     )
     fix = "Look for uneven work, and for anything else that uses the GPUs or the CPU:\n  vprof comm INPUT..."
-    return Finding("comm-heavy", "slow", text, fix)
+    return Finding("comm-heavy", "slow", text, fix, evidence=_step_figures(run, phase))
 
 
 def _unsplit_comm(run: LoadedRun, phase: Phase) -> Finding:
@@ -224,7 +242,7 @@ def _unsplit_comm(run: LoadedRun, phase: Phase) -> Finding:
         fix += for_engine(run, vllm=" (--all2all-backend).", sglang=" (--moe-a2a-backend).", other=".")
     else:
         fix = "See which operations take the time, and compare a run on fewer ranks:\n  vprof comm INPUT..."
-    return Finding("comm-heavy", "slow", text, fix)
+    return Finding("comm-heavy", "slow", text, fix, evidence=_step_figures(run, phase) | {"least_ms": least_ms})
 
 
 @in_server_log
@@ -238,6 +256,7 @@ def transport_unknown(run: LoadedRun, start_log: StartLog) -> Finding | None:
         "NCCL's lines on its channels are missing. Give the whole log, with no NCCL_DEBUG_SUBSYS set."
         if has_nccl_debug(start_log)
         else "Start it once with this on every node:\n  NCCL_DEBUG=INFO",
+        evidence={"nodes": run.deployment.nodes, "nccl_debug": has_nccl_debug(start_log)},
     )
 
 
@@ -245,9 +264,9 @@ def transport_unknown(run: LoadedRun, start_log: StartLog) -> Finding | None:
 def slow_all_reduce(_: LoadedRun, start_log: StartLog) -> Finding | None:
     # Between nodes, and on GPUs without symmetric memory, NCCL is simply what there is: those notices are no fault.
     for kind, (why, fix) in _NO_CUSTOM_ALL_REDUCE.items():
-        if start_log.lines_of(kind):
+        if lines := start_log.lines_of(kind):
             text = f"vLLM's fast all-reduce is off, because {why}. NCCL takes longer over decoding's small messages."
-            return Finding("slow-all-reduce", "slow", text, fix)
+            return Finding("slow-all-reduce", "slow", text, fix, evidence={"line": Quote.of(lines[0])})
     return None
 
 

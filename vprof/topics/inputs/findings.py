@@ -11,7 +11,10 @@ INPUTS_DISAGREE = "inputs-disagree"
 
 def inputs_disagree(run: LoadedRun) -> Iterator[Finding]:
     for item in run.disagreements:
-        yield Finding("inputs-disagree", "capture", f"{item.sentence} {_consequence(run, item)}", item.remedy)
+        differences = [{"subject": each.subject, "left_out": each.one, "kept": each.other} for each in item.differences]
+        evidence = {"left_out": item.left_out.label, "kept": item.kept.label, "differences": differences}
+        text = f"{item.sentence} {_consequence(run, item)}"
+        yield Finding("inputs-disagree", "capture", text, item.remedy, evidence=evidence)
 
 
 def ceiling_refusal(run: LoadedRun, subject: str = "ceiling") -> str | None:

@@ -2,6 +2,7 @@
 
 from vprof import thresholds
 from vprof.finding import Finding
+from vprof.log.quote import Quote
 from vprof.log.starts import StartLog
 from vprof.phrases import listed
 from vprof.run.loaded import LoadedRun
@@ -23,7 +24,8 @@ def unrecognised_kernels(run: LoadedRun) -> Finding | None:
         f"{unknown['share'].sum():.0%} of GPU time is in kernels that vprof does not know, chiefly"
         f" {listed(unknown['short_name'].head(2))}."
     )
-    return Finding("unrecognised-kernels", "note", text, "See them with:\n  vprof kernels INPUT...")
+    evidence = {"share": unknown["share"].sum(), "longest_kernels": unknown["name"].head(2).tolist()}
+    return Finding("unrecognised-kernels", "note", text, "To see them:\n  vprof kernels INPUT...", evidence=evidence)
 
 
 @in_server_log
@@ -38,6 +40,7 @@ def untuned_kernels(_: LoadedRun, start_log: StartLog) -> Finding | None:
         f"vLLM has no tuned settings for this model's {listed(layers)} kernels on this GPU, and uses defaults.",
         f"Tune them with {listed(scripts)}, in benchmarks/kernels of vLLM's source. For MoE, name the result's "
         "folder in VLLM_TUNED_CONFIG_FOLDER.",
+        evidence={"layers": layers, "line": Quote.of(start_log.lines_of(LineKind.UNTUNED)[0])},
     )
 
 
@@ -52,6 +55,7 @@ def marlin_fallback(_: LoadedRun, start_log: StartLog) -> Finding | None:
         "memory saving, and mainly slows prefill and large batches.",
         f"If this GPU has {number_format} hardware, use a vLLM build with kernels for it. Otherwise there is "
         "nothing to change.",
+        evidence={"format": number_format, "line": Quote.of(start_log.lines_of(LineKind.MARLIN)[0])},
     )
 
 
@@ -60,7 +64,8 @@ def deepgemm_disabled(_: LoadedRun, start_log: StartLog) -> Finding | None:
     if not (lines := start_log.lines_of(LineKind.NO_DEEP_GEMM)):
         return None
     text = f"DeepGEMM is off, so FP8 layers use other kernels, which may be slower. vLLM says: {lines[0].text}"
-    return Finding("deepgemm-disabled", "slow", text, "Mend what that line names, and compare the speed.")
+    fix = "Mend what that line names, and compare the speed."
+    return Finding("deepgemm-disabled", "slow", text, fix, evidence={"line": Quote.of(lines[0])})
 
 
 RULES = (unrecognised_kernels, untuned_kernels, marlin_fallback, deepgemm_disabled)

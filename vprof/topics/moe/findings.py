@@ -29,7 +29,8 @@ def expert_imbalance(run: LoadedRun) -> Finding | None:
             return in_trace
         text = f"{in_trace.text} Over many tokens the measured routes are near even, so balancing would not cure it."
         return replace(in_trace, text=text, fix=_slice_the_experts(run))
-    return replace(in_routes, text=f"{in_routes.text} {in_trace.text}", gain_percent=in_trace.gain_percent)
+    text, evidence = f"{in_routes.text} {in_trace.text}", {**in_trace.evidence, **in_routes.evidence}
+    return replace(in_routes, text=text, gain_percent=in_trace.gain_percent, evidence=evidence)
 
 
 def _experts_share(run: LoadedRun) -> float | None:
@@ -79,6 +80,7 @@ def uneven_routes(load: ExpertLoad, moe_share: float | None) -> Finding | None:
         f" --eplb-config '{{\"num_redundant_experts\": {load.redundant_experts}}}'\n"
         "At small batches, try without --enable-expert-parallel: tensor parallelism splits every expert evenly.",
         gain,
+        evidence={"ep": load.ep, "rank_max_over_mean": now, "balanced_rank_max_over_mean": best},
     )
 
 
@@ -96,4 +98,5 @@ def _waiting_in_the_trace(run: LoadedRun, phase: Phase) -> Finding | None:
         " all."
     )
     text += "" if ep else " Under expert parallelism that points to uneven routing."
-    return Finding("expert-imbalance", "slow", text, _balance_or_slice(run), main_phase_gain(run, lost_ms))
+    gain, evidence = main_phase_gain(run, lost_ms), {"ep": ep, "phase": phase.name, "lost_ms": lost_ms}
+    return Finding("expert-imbalance", "slow", text, _balance_or_slice(run), gain, evidence=evidence)

@@ -14,6 +14,8 @@ from vprof.topics.ops.advice import what_to_change
 from vprof.topics.ops.traced import main_phase_ops
 from vprof.trace.phases import Phase
 
+_FIGURES = ["op", "kernel", "ms", "good_ms", "lost_ms", "bound", "gb_per_s", "tflop_per_s"]
+
 
 @in_main_phase
 def slow_op(run: LoadedRun, phase: Phase) -> Finding | None:
@@ -33,12 +35,13 @@ def slow_op(run: LoadedRun, phase: Phase) -> Finding | None:
         f"{subject} {milliseconds(lost_ms)} of each {step_noun(phase.name)} ({lost_ms / step.step_ms:.0%}) against "
         f"good kernels on {f'the {hardware.name}' if hardware.name else 'this GPU'}."
     )
-    text = " ".join([opening, *(_evidence(row, hardware.gb_per_s) for row in rows)])
+    text = " ".join([opening, *(_shortfall_words(row, hardware.gb_per_s) for row in rows)])
     fix = [*what_to_change(run, rows, step.ops), "For every operation:", "  vprof ops INPUT..."]
-    return Finding("slow-op", "slow", text, "\n".join(fix), main_phase_gain(run, lost_ms))
+    evidence = {"phase": phase.name, "lost_ms": lost_ms, "ops": slow[_FIGURES].to_dict("records")}
+    return Finding("slow-op", "slow", text, "\n".join(fix), main_phase_gain(run, lost_ms), evidence=evidence)
 
 
-def _evidence(row: Any, gb_per_s: float) -> str:
+def _shortfall_words(row: Any, gb_per_s: float) -> str:
     at_most = "at most " if row.op == "experts" else ""
     reached = {
         "memory": f"it reads {at_most}{figure(row.gb_per_s)} GB/s, {row.gb_per_s / gb_per_s:.0%} of the bandwidth",

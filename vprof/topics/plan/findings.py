@@ -39,7 +39,8 @@ def below_expected(run: LoadedRun) -> Finding | None:
     # What a trace or a log shows has a finding of its own, which comes first.
     is_told = expected.causes[0].status == "confirmed" and not run.deployment.is_from(Origin.FLAG, "link")
     kind: Kind = "note" if is_told or expected.measured_source == FROM_THE_TRACE else "slow"
-    return Finding("below-expected", kind, text, "\n".join(lines), expected_gain_percent=gain_to_health(run))
+    fix, gain = "\n".join(lines), gain_to_health(run)
+    return Finding("below-expected", kind, text, fix, expected_gain_percent=gain, evidence=expected.to_dict())
 
 
 def _cause_lines(cause: Cause) -> list[str]:

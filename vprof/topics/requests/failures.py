@@ -27,7 +27,7 @@ def requests_failing(run: LoadedRun) -> Finding | None:
     matters = (load.failed_share or 0) >= thresholds.FAILING_SHARE
     if logged:
         kind = "failure" if matters else logged.kind
-        return replace(logged, kind=kind, text=f"{logged.text} {text}", evidence=evidence)
+        return replace(logged, kind=kind, text=f"{logged.text} {text}", evidence={**logged.evidence, **evidence})
     fix = (
         f"{_USUAL_CAUSES} The log that was given shows no failed request."
         if run.log.serving

@@ -44,7 +44,9 @@ def failing_in_the_log(run: LoadedRun) -> Finding | None:
             fixes.append(fix)
     later = any(other.start.outcome == "ready" for other in starts[logged.start.number :])
     matters = not later and any(_matters(kind, failed) for kind in failed.kinds)
-    return Finding("requests-failing", "failure" if matters else "note", text, "\n".join(fixes))
+    error = next((kind.cause.text for kind in failed.kinds if kind.cause), None)
+    evidence = {"failed": failed.failed, "sent": failed.requests, "error": error}
+    return Finding("requests-failing", "failure" if matters else "note", text, "\n".join(fixes), evidence=evidence)
 
 
 def _kind_words(kind: FailedAlike, failed: FailedRequests) -> str:

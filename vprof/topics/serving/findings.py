@@ -7,7 +7,7 @@ from vprof.log.quote import place
 from vprof.log.starts import StartLog
 from vprof.phrases import counted, duration, listed
 from vprof.run.loaded import LoadedRun
-from vprof.topics.evidence import in_server_log, stall_words
+from vprof.topics.evidence import in_server_log, stalls_of
 
 _MOST_KERNELS_NAMED = 3
 
@@ -15,13 +15,14 @@ _MOST_KERNELS_NAMED = 3
 def jit_stall(run: LoadedRun) -> Finding | None:
     """A trace times the stalls, and the log names the kernels."""
     logged = _stalls_in_the_log(run)
-    text = stall_words(run, "JIT", "while a kernel was compiled or loaded")
-    if text is None:
+    traced = stalls_of(run, "JIT", "while a kernel was compiled or loaded")
+    if traced is None:
         return logged
     if logged:
-        return replace(logged, kind="slow", text=f"{text} The log adds: {logged.text}")
+        text = f"{traced.text} The log adds: {logged.text}"
+        return replace(logged, kind="slow", text=text, evidence={**logged.evidence, **traced.evidence})
     fix = "Send requests of every size once before real traffic, and keep ~/.cache and ~/.triton between starts."
-    return Finding("jit-stall", "slow", text, fix, passing=True)
+    return Finding("jit-stall", "slow", traced.text, fix, evidence=traced.evidence, passing=True)
 
 
 @in_server_log
@@ -40,6 +41,7 @@ def _stalls_in_the_log(run: LoadedRun, _: StartLog) -> Finding | None:
         f"{place(stalls[0].line)}. This happens once for each new shape, and does not lower the steady rate.",
         "After each start, send a few requests of the lengths and batch sizes that you serve. Keep ~/.cache, ~/.triton "
         "and ~/.tilelang between starts.",
+        evidence={"compiles": stalls, "waited_s": seconds or None},
         passing=True,
     )
 

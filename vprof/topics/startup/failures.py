@@ -20,6 +20,7 @@ from vprof.topics.startup.words import during
 
 MOST_FAILURES = 5  # different ones; the latest are told
 _MOST_REPORTERS = 4
+_EVIDENCE = ("stopped_in", "total_s", "served_s", "cause", "cause_line", "cause_in", "failure_line")
 
 _SILENT_DEATH: Remedy = (
     "If the log is cut, give all of it, stdout and stderr, from every node. If it is whole, a process died without a "
@@ -65,6 +66,11 @@ def failures(run: LoadedRun) -> Iterator[Finding]:
             "note" if mended else "failure",
             f"{text} {'A later start got ready. ' * mended}{told}",
             fix,
+            evidence={
+                "start": start.number,
+                "starts_alike": len(group),
+                **{name: getattr(start, name) for name in _EVIDENCE},
+            },
         )
 
 

@@ -93,6 +93,15 @@ def _took(start: Start, seconds: float) -> str:
     return f"took {duration(seconds)}, {seconds / (start.total_s or seconds):.0%} of the start"
 
 
+def _times(start: Start, *phases: str) -> dict[str, object]:
+    """The evidence that all these findings share."""
+    return {
+        "start": start.number,
+        "total_s": start.total_s,
+        "phases_s": {name: start.phases_s[name] for name in phases},
+    }
+
+
 def _download(start: Start) -> Iterator[Finding]:
     if seconds := _large(start, "download"):
         yield Finding(
@@ -101,6 +110,7 @@ def _download(start: Start) -> Iterator[Finding]:
             f"Downloading the model {_took(start, seconds)}.",
             "It happens once if the cache is kept. In Docker, add:\n  -v ~/.cache/huggingface:/root/.cache/huggingface",
             saves_s=seconds,
+            evidence=_times(start, "download"),
         )
 
 
@@ -135,12 +145,14 @@ def _weights(start: Start, start_log: StartLog, deployment: Deployment, situatio
         choices = situation.advise(loaders)
         fix += "Memory-mapped reads are slow over a network and on a DGX Spark. "
         fix += f"Try another loader:\n{choices}" if choices else "A newer vLLM has faster loaders."
-    yield Finding("slow-weights", "startup", text, fix, saves_s=round(seconds, 1))
+    evidence = _times(start, "weights") | {"reading_s": read_s, "node_gb_per_s": rate, "filesystem": filesystem}
+    yield Finding("slow-weights", "startup", text, fix, saves_s=round(seconds, 1), evidence=evidence)
 
 
 def _compile(start: Start) -> Iterator[Finding]:
     if not (seconds := _large(start, "compile")):
         return
+    evidence = _times(start, "compile") | {"compile_cache": start.compile_cache}
     if start.compile_cache == "warm":
         yield Finding(
             "slow-cached-compile",
@@ -148,6 +160,7 @@ def _compile(start: Start) -> Iterator[Finding]:
             f"torch.compile {_took(start, seconds)}, though its cache was warm: the model is traced again each time.",
             "Newer versions of vLLM cache that too. While developing, --enforce-eager skips it but slows serving.",
             saves_s=seconds,
+            evidence=evidence,
         )
     elif start.compile_cache == "cold":
         yield Finding(
@@ -157,21 +170,23 @@ def _compile(start: Start) -> Iterator[Finding]:
             "The next start with the same model, flags and version reuses ~/.cache/vllm, if that is kept. In Docker, "
             "add:\n  -v ~/.cache/vllm:/root/.cache/vllm",
             saves_s=seconds,
+            evidence=evidence,
         )
 
 
 def _jit(start: Start, start_log: StartLog) -> Iterator[Finding]:
     missing = start_log.lines_of(LineKind.NO_FLASHINFER_CACHE)
+    evidence = _times(start, "jit") | {"flashinfer_cache_missing": bool(missing)}
     if seconds := _large(start, "jit"):
         tilelang = start_log.value(LineKind.JIT_BEGINS, "compiler") and not missing
         fix = _KEEP_JIT_CACHES if tilelang else f"{_KEEP_JIT_CACHES} {_PRECOMPILED}"
         if start_log.value(LineKind.JIT_BEGINS, "folder"):
             fix = "Keep AITER's folder aiter/jit between starts (in Docker, as a volume)."
         text = f"Compiling kernels on first use {_took(start, seconds)}."
-        yield Finding("startup-jit", "startup", text, fix, saves_s=seconds)
+        yield Finding("startup-jit", "startup", text, fix, saves_s=seconds, evidence=evidence)
     elif missing:
         text = "FlashInfer has no precompiled kernels here, so it compiles each on first use."
-        yield Finding("startup-jit", "startup", text, f"{_PRECOMPILED} {_KEEP_JIT_CACHES}")
+        yield Finding("startup-jit", "startup", text, f"{_PRECOMPILED} {_KEEP_JIT_CACHES}", evidence=evidence)
 
 
 def _warm_up(start: Start, start_log: StartLog, situation: Situation) -> Iterator[Finding]:
@@ -193,7 +208,8 @@ def _warm_up(start: Start, start_log: StartLog, situation: Situation) -> Iterato
         skips.append("  --no-enable-flashinfer-autotune")
     if skips:
         fix = "\n".join([f"{fix} You can skip some of it, at the risk of stalls or slower kernels in serving:", *skips])
-    yield Finding("slow-warmup", "startup", text, fix, saves_s=seconds)
+    evidence = _times(start, "memory_profile", "warmup") | {"longest_silence": gap}
+    yield Finding("slow-warmup", "startup", text, fix, saves_s=seconds, evidence=evidence)
 
 
 def _graphs(start: Start, deployment: Deployment) -> Iterator[Finding]:
@@ -212,6 +228,7 @@ def _graphs(start: Start, deployment: Deployment) -> Iterator[Finding]:
         f"Capture only the batch sizes that you serve; larger batches then run without graphs. For up to {kept[-1]} "
         f"""tokens a step:\n  --compilation-config '{{"cudagraph_capture_sizes": {kept}}}'""",
         saves_s=round(seconds, 1),
+        evidence=_times(start, "graphs") | {"capture_sizes": sizes},
     )
 
 
@@ -219,13 +236,14 @@ def _launch(start: Start) -> Iterator[Finding]:
     if (seconds := _large(start, "launch")) and seconds > thresholds.USUAL_LAUNCH_S:
         text = f"Launching the processes and reading the model's config {_took(start, seconds)}."
         fix = f"{_SLOW_IMPORTS} If the model is downloaded, HF_HUB_OFFLINE=1 saves the calls to Hugging Face."
-        yield Finding("slow-launch", "startup", text, fix, saves_s=seconds)
+        yield Finding("slow-launch", "startup", text, fix, saves_s=seconds, evidence=_times(start, "launch"))
 
 
 def _distributed(start: Start, situation: Situation) -> Iterator[Finding]:
     if (seconds := _large(start, "distributed")) and seconds > thresholds.USUAL_LAUNCH_S:
         text = f"Setting up the GPUs and connecting the ranks {_took(start, seconds)}."
-        yield Finding("slow-rendezvous", "startup", text, situation.advise(_SLOW_RANKS), saves_s=seconds)
+        fix, evidence = situation.advise(_SLOW_RANKS), _times(start, "distributed")
+        yield Finding("slow-rendezvous", "startup", text, fix, saves_s=seconds, evidence=evidence)
 
 
 def _silence(start: Start, situation: Situation) -> Iterator[Finding]:
@@ -244,4 +262,5 @@ def _silence(start: Start, situation: Situation) -> Iterator[Finding]:
         f"{during(gap.during)}, after {place(gap.before)}. Silence there is often {usual}.",
         fix,
         saves_s=seconds,
+        evidence=_times(start, "unexplained") | {"longest_silence": gap},
     )

@@ -38,6 +38,7 @@ def server_stalled(run: LoadedRun) -> Iterator[Finding]:
         "While it lasts, see where each worker stands, on every node:\n"
         "  pgrep -if vllm | xargs -n 1 py-spy dump --native --pid\n"
         "If they wait in a CUDA graph or a collective, try --enforce-eager, and then without any speculation.",
+        evidence={"running": int(windows["requests"].iloc[-1]), "windows_without_tokens": stuck_at_the_end},
     )
 
 
@@ -46,4 +47,5 @@ def time_limit(run: LoadedRun) -> Iterator[Finding]:
         ends = [line for line in start_log.lines_of(LineKind.ERROR) if "DUE TO TIME LIMIT" in line.text]
         if start.outcome == "ready" and ends:
             text = f"Slurm stopped the server at the job's time limit, at {place(Quote.of(ends[0]))}."
-            yield Finding("time-limit", "note", text, "To keep it running for longer, give the job more with --time.")
+            fix = "To keep it running for longer, give the job more with --time."
+            yield Finding("time-limit", "note", text, fix, evidence={"line": Quote.of(ends[0])})

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from vprof.catalog.failures import known_failure
 from vprof.finding import Finding
+from vprof.log.quote import Quote
 from vprof.log.starts import StartLog
 from vprof.run.loaded import LoadedRun
 from vprof.tables.line_kinds import LineKind
@@ -44,6 +45,7 @@ def forked_workers(run: LoadedRun) -> Iterator[Finding]:
             "The workers died with no traceback while nsys was attached. The likely cause, though the log cannot prove "
             "it, is that vLLM forked them under the profiler.",
             f'Put the script\'s work under `if __name__ == "__main__":`, and run:\n  {_corrected(command)}',
+            evidence={"start": start.number, "stopped_in": start.stopped_in, "line": start.failure_line},
         )
 
 
@@ -68,14 +70,16 @@ def nsys_troubles(run: LoadedRun) -> Iterator[Finding]:
             f"{exists.values['path']} is stale: it is from an earlier run. nsys would not overwrite it, and wrote this "
             f"run's report to {wrote}.",
             "Use that report, and give nsys this next time:\n  --force-overwrite=true",
+            evidence={"stale_report": exists.values["path"], "line": Quote.of(exists)},
         )
-    if lines.keys() & {LineKind.NSYS_NO_IMPORTER, LineKind.NSYS_EVENT_ORDER}:
+    if failed := lines.get(LineKind.NSYS_NO_IMPORTER) or lines.get(LineKind.NSYS_EVENT_ORDER):
         why = "its importer is not installed" if LineKind.NSYS_NO_IMPORTER in lines else "it found events out of order"
         yield Finding(
             "nsys-import-failed",
             "capture",
             f"nsys could not turn its .qdstrm stream into a report, because {why}.",
             "Install a current, full Nsight Systems from https://developer.nvidia.com/nsight-systems and record again.",
+            evidence={"line": Quote.of(failed)},
         )
     if old := lines.get(LineKind.NSYS_TOO_OLD):
         needed, installed = old.values["needed"], old.values["installed"]
@@ -85,4 +89,5 @@ def nsys_troubles(run: LoadedRun) -> Iterator[Finding]:
             f"The report was made by Nsight Systems {needed}, and {installed} cannot read it.",
             f"Install {needed} or later, or export it where it was recorded:\n"
             "  nsys export --type sqlite REPORT.nsys-rep",
+            evidence={"needed_version": needed, "installed_version": installed},
         )

@@ -53,11 +53,11 @@ def unfinished(run: LoadedRun) -> Iterator[Finding]:
     start, start_log, _ = logged
     if start.outcome != "unfinished":
         return
+    evidence = {name: getattr(start, name) for name in ("stopped_in", "next_phase", "total_s", "last_step")}
     if is_a_worker_nodes(start_log) and has_warmed_up(start_log):
         text = "This is a worker node's log. It has done its part of the start, with no error."
-        yield Finding(
-            "start-unfinished", "note", text, "Add the head node's log: only that says when the server is ready."
-        )
+        fix = "Add the head node's log: only that says when the server is ready."
+        yield Finding("start-unfinished", "note", text, fix, evidence=evidence)
         return
     text = _how_far(start)
     situation = situation_in(run, logged)
@@ -76,7 +76,7 @@ def unfinished(run: LoadedRun) -> Iterator[Finding]:
     if_running = _if_running(start, start_log, explained=bool(sign))
     if_gone = _KILLED_COMPILER if _compilers_may_starve(start, start_log, situation) else _KILLED
     fix = "\n".join(filter(None, [first_fix, situation.advise(if_running), situation.advise(if_gone)]))
-    yield Finding("start-unfinished", "failure", text, fix)
+    yield Finding("start-unfinished", "failure", text, fix, evidence=evidence)
 
 
 def _how_far(start: Start) -> str:

@@ -11,7 +11,7 @@ from vprof.run.loaded import LoadedRun
 from vprof.topics.advice import engine_of, for_engine, is_older, with_record_command
 from vprof.topics.capture.findings import graph_capture
 from vprof.topics.capture.profiler import slows_the_host
-from vprof.topics.evidence import in_main_phase, in_server_log, runs_without_graphs, stall_words
+from vprof.topics.evidence import in_main_phase, in_server_log, runs_without_graphs, stalls_of
 from vprof.topics.gains import host_gain
 from vprof.topics.rate import profilers_share
 from vprof.trace.phases import Phase
@@ -43,7 +43,7 @@ def _eager_in_the_log(run: LoadedRun, _: StartLog) -> Finding | None:
         "The server runs in eager mode, without CUDA graphs or torch.compile, so the host launches every kernel "
         "itself. That slows small batches most."
     )
-    return Finding("eager-mode", "slow", text, _REMOVE_THE_FLAG)
+    return Finding("eager-mode", "slow", text, _REMOVE_THE_FLAG, evidence={"enforce_eager": True})
 
 
 @in_main_phase
@@ -55,10 +55,25 @@ def _eager_in_the_trace(run: LoadedRun, phase: Phase) -> Finding | None:
         f"Decode runs without CUDA graphs: {phase.kernels_per_step:,.0f} kernels a step are launched one by one, "
         f"and the GPU is idle {1 - (phase.busy_share or 0):.0%} of the time."
     )
+    evidence = {
+        "enforce_eager": run.deployment.eager,
+        "kernels_per_step": phase.kernels_per_step,
+        **_host_figures(phase),
+    }
     if gain is not None and gain < thresholds.NEAR_ENOUGH_PERCENT:
         change = for_engine(run, vllm="removing --enforce-eager", other="CUDA graphs")
-        return Finding("eager-mode", "note", text, f"The host keeps up, so {change} would gain little here.", gain)
-    return Finding("eager-mode", "slow", text + _profilers_part(run), _turn_graphs_on(run), gain)
+        fix = f"The host keeps up, so {change} would gain little here."
+        return Finding("eager-mode", "note", text, fix, gain, evidence=evidence)
+    return Finding("eager-mode", "slow", text + _profilers_part(run), _turn_graphs_on(run), gain, evidence=evidence)
+
+
+def _host_figures(phase: Phase) -> dict[str, object]:
+    return {
+        "phase": phase.name,
+        "step_ms": phase.mean_step_ms,
+        "idle_host_ms": phase.budget_ms["idle_host"],
+        "step_ms_if_the_host_kept_up": phase.gpu_bound_step_ms,
+    }
 
 
 def _turn_graphs_on(run: LoadedRun) -> str:
@@ -112,7 +127,8 @@ def host_bound(run: LoadedRun, phase: Phase) -> Finding | None:
     gain = host_gain(run)
     if profilers_share(run) and (gain or 0) < thresholds.NEAR_ENOUGH_PERCENT:
         return None  # the profiler was the whole cause
-    return Finding("host-bound", "slow", text + _profilers_part(run), fix, gain)
+    evidence = _host_figures(phase) | {"host_activity": top.to_dict("records")}
+    return Finding("host-bound", "slow", text + _profilers_part(run), fix, gain, evidence=evidence)
 
 
 def _waiting_for_other_hosts(run: LoadedRun, phase: Phase) -> str:
@@ -135,11 +151,9 @@ def _no_step_found(run: LoadedRun) -> Finding | None:
     if not run.trace.roles_ms or graph_capture(run):
         return None
     text = "No decode or prefill steps were found, so there is no tokens/s: the figures are of the whole capture."
-    if run.options.window:
-        return Finding("no-steps", "note", text, "Widen --window to hold whole steps.")
     sentence = "If a range marks each step, name it with --step-range REGEX. Else record while it serves requests"
-    fix = with_record_command(run, sentence)
-    return Finding("no-steps", "note", text, fix)
+    fix = "Widen --window to hold whole steps." if run.options.window else with_record_command(run, sentence)
+    return Finding("no-steps", "note", text, fix, evidence={"steps": 0, "kernels": run.health.kernels})
 
 
 def _no_step_timed(run: LoadedRun) -> Finding | None:
@@ -152,7 +166,7 @@ def _no_step_timed(run: LoadedRun) -> Finding | None:
         f"No {'decode ' * bool(decode)}step could be timed: each is a stall, ends in a wait, or is the capture's last."
     )
     fix = with_record_command(run, "Record for longer, with requests for 100 tokens or more")
-    return Finding("no-steps", "note", text, fix)
+    return Finding("no-steps", "note", text, fix, evidence={"steps": len(trace.steps), "kernels": run.health.kernels})
 
 
 def tokens_unknown(run: LoadedRun) -> Finding | None:
@@ -161,7 +175,7 @@ def tokens_unknown(run: LoadedRun) -> Finding | None:
         text = "The capture does not show which steps decode and which hold prompts, so the rate is in steps."
         ask = "Pass --batch N, the requests that ran at once"
         fix = for_engine(run, vllm=f"{ask}, or have the steps marked:\n  {RECORD_COMMAND}", other=f"{ask}.")
-        return Finding("tokens-unknown", "note", text, fix)
+        return _rate_is_in_steps(phase, "phase", text, fix)
     if not phase or phase.name != "decode" or phase.tokens_per_s is not None or not phase.mean_step_ms:
         return None
     if phase.speculative and phase.batch is not None:
@@ -170,20 +184,24 @@ def tokens_unknown(run: LoadedRun) -> Finding | None:
         )
         can_add_a_log = not run.log.main.lines and engine_of(run) == "vLLM"
         ask = "Add the server's log to the inputs, or pass its" if can_add_a_log else "Pass the"
-        return Finding("tokens-unknown", "note", text, f"{ask} mean acceptance length as --acceptance N.")
+        return _rate_is_in_steps(phase, "acceptance_length", text, f"{ask} mean acceptance length as --acceptance N.")
     text = (
         "The capture does not show how many requests were running, so the rate is in steps. Without speculation each"
         " request gets one token a step."
     )
     asks_acceptance = run.deployment.speculative is not False and not run.deployment.acceptance_length
     fix = "Pass --batch N, and under speculation --acceptance N." if asks_acceptance else "Pass --batch N."
-    return Finding("tokens-unknown", "note", text, fix)
+    return _rate_is_in_steps(phase, "batch", text, fix)
+
+
+def _rate_is_in_steps(phase: Phase, unknown: str, text: str, fix: str) -> Finding:
+    return Finding("tokens-unknown", "note", text, fix, evidence={"unknown": unknown, "steps_per_s": phase.steps_per_s})
 
 
 def stalls(run: LoadedRun) -> Iterator[Finding]:
     for cause, (why, fix) in _STALLS.items():
-        if text := stall_words(run, cause, why):
-            yield Finding("stall", "note", text, fix)
+        if seen := stalls_of(run, cause, why):
+            yield Finding("stall", "note", seen.text, fix, evidence=seen.evidence)
 
 
 RULES = (no_steps, tokens_unknown, eager_mode, host_bound, stalls)
