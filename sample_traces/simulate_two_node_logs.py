@@ -25,6 +25,7 @@ def worker(rank, host, pid, reading_s):
         line(18, name, f"world_size=2 rank={rank} local_rank=0 distributed_init_method=tcp://192.0.2.1:29501"),
         (20, f"{nccl} comm 0x1 rank {rank} nRanks 2 nNodes 2 localRanks 1 localRank 0 MNNVL 0"),
         (21, f"{nccl} Channel 00/0 : {rank}[0] -> {1 - rank}[0] [send] via NET/IB/0"),
+        line(24, name, "This log is simulated: no figure in it was measured"),
         line(24, name, f"rank {rank} in world size 2 is assigned as DP rank 0, PP rank 0, TP rank {rank}"),
         line(24, name, f"Starting to load model {MODEL}..."),
         line(26 + reading_s, name, f"Loading weights took {reading_s:.2f} seconds"),

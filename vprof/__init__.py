@@ -7,10 +7,10 @@ from vprof.errors import VprofError
 
 if TYPE_CHECKING:
     from vprof import plot
-    from vprof.api import Run, diff, load, recipe, scaling
+    from vprof.api import Run, diff, if_possible, load, recipe, scaling
 
 __version__ = "0.1.0"
-__all__ = ["Run", "VprofError", "diff", "load", "plot", "recipe", "scaling"]
+__all__ = ["Run", "VprofError", "diff", "if_possible", "load", "plot", "recipe", "scaling"]
 
 
 def __getattr__(name: str) -> Any:

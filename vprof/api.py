@@ -1,18 +1,18 @@
 """The front door: load(), Run, scaling(), diff() and recipe()."""
 
-import itertools
 import os
-import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
+from vprof.errors import VprofError
 from vprof.finding import Finding
+from vprof.phrases import printable
 from vprof.result import Result, json_keys, plain
 from vprof.run import frames
 from vprof.run.loaded import LoadedRun, load_run
@@ -32,7 +32,7 @@ from vprof.topics.startup.result import Startup
 from vprof.topics.steps.analysis import steps_of
 from vprof.topics.summary.analysis import Summary, summary_of
 from vprof.topics.summary.view import summary_view
-from vprof.topics.together import findings_of, topic_tables
+from vprof.topics.together import findings_of
 from vprof.topics.topic import Answer
 from vprof.trace.step_tables import budget_frame
 
@@ -123,16 +123,9 @@ class Run:
 
     def sql(self, query: str, parameters: Iterable[object] = ()) -> pd.DataFrame:
         """A SQLite query over tables named as the frames are, and `steps` and `budget`; `?` takes a parameter."""
-        from vprof.render.exports import tables
+        from vprof.topics.sql import query_run
 
-        of_topics = topic_tables()
-        names = [*frames.FRAMES, *of_topics]
-        named = [name for name in names if re.search(rf"\b({name}|sqlite_\w+)\b", query, re.IGNORECASE)]
-        pieces = itertools.chain(
-            ((name, frame.drop(columns="process", errors="ignore")) for name, frame in frames.pieces(self._run, named)),
-            ((name, make(self._run)) for name, make in of_topics.items() if name in named),
-        )
-        return tables.query(pieces, query, parameters, names)
+        return query_run(self._run, query, parameters)
 
     def table(self, name: str) -> pd.DataFrame:
         """Any table of nsys's own export, as nsys wrote it."""
@@ -222,6 +215,15 @@ def recipe(
     paths = [os.fspath(path) for path in inputs]
     with nullcontext() if output is None else whole_output(Path(output), map(Path, paths), folder=True) as draft:
         return recipe_tables(name, paths, arguments, draft, None if nsys is None else Path(nsys), dask)
+
+
+@contextmanager
+def if_possible() -> Iterator[None]:
+    """For a notebook's cell: where the inputs cannot give a plot or a result, it says what they lack and goes on."""
+    try:
+        yield
+    except VprofError as error:
+        print(f"Not shown. {printable(str(error))}")
 
 
 def loaded_run(run: Run | PathLike) -> LoadedRun:

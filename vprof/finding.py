@@ -29,6 +29,19 @@ class Finding:
     passing: bool = field(default=False, repr=False, metadata=NOT_IN_JSON)
 
 
+def gain_words(finding: Finding) -> str:
+    unit = "tokens/s in all" if finding.gains_in_all else "tokens/s"
+    most, expected = (
+        None if percent is None else f"+{percent:,.0f}%"
+        for percent in (finding.gain_percent, finding.expected_gain_percent)
+    )
+    if expected:
+        return f"Expect about {expected} {unit}" + (f", and at most {most}." if most not in (None, expected) else ".")
+    if most:
+        return f"Up to {most} {unit}."
+    return "" if finding.saves_s is None else f"Saves up to {finding.saves_s:,.0f} s."
+
+
 def is_command(line: str) -> bool:
     """Of a line of a fix."""
     return line.startswith(" ")

@@ -1,7 +1,7 @@
 """Figures as a person would say them, and text that is safe to show."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 RECORD_COMMAND = "vprof record -- vllm serve MODEL"
 RDMA_DOCKER_FLAGS = "--device /dev/infiniband --cap-add IPC_LOCK --ulimit memlock=-1"
@@ -53,7 +53,21 @@ def step_noun(phase: str | None) -> str:
     return "step" if phase == "unknown" else f"{phase} step"
 
 
-def duration(seconds: float) -> str:
-    if seconds >= 600:
-        return f"{seconds:,.0f} s ({seconds / 60:,.0f} min)"
-    return f"{seconds:.1f} s" if 0 < seconds < 9.95 and seconds % 1 else f"{seconds:.0f} s"
+def seconds(value: float) -> str:
+    """Of a start, whose log is stamped in whole seconds. Without the unit."""
+    return f"{value:.1f}" if abs(value) < 9.95 and value % 1 else f"{value:,.0f}"
+
+
+def duration(value_s: float) -> str:
+    return f"{seconds(value_s)} s" + f" ({value_s / 60:,.0f} min)" * (value_s >= 600)
+
+
+def signed(words: Callable[[float], str]) -> Callable[[float], str]:
+    """For a change, rounded as the figures that it is a change of."""
+    return lambda value: "+" * (value > 0) + words(value)
+
+
+def first_sentence(text: str) -> tuple[str, str]:
+    """It, and the rest."""
+    first, *rest = re.split(r"(?<=\.) ", text, maxsplit=1)
+    return first, "".join(rest)

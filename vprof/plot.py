@@ -158,7 +158,7 @@ def _of_run(make: Callable[[LoadedRun], Chart | NoChart], run: Run, ax: Axes | N
     loaded = loaded_run(_checked(run, Run, "load"))
     if isinstance(chart := make(loaded), NoChart):
         raise VprofError(f"{loaded.label}: {chart.reason}")
-    return _draw(chart, loaded.trace.simulated, ax)
+    return _draw(chart, loaded.simulated, ax)
 
 
 def _draw(chart: Chart | NoChart, simulated: bool, ax: Axes | None) -> Axes:

@@ -106,6 +106,8 @@ LARGE_ROW = 0.25  # of a step: such a budget row gets a finding, or a sentence
 COMM_HEAVY = 0.15  # transfer, of a step
 SLOWER_THAN_LINK = 2.0
 EXPERT_SKEW = 0.05  # time lost to the slowest rank's experts, of a step
+HOST_KEEPS_UP = 0.03  # of a step, waiting for the CPU; below it the host is known to be fine
+LITTLE_WAITING = 0.05  # of a step, waiting for other ranks; likewise
 NEAR_ENOUGH_PERCENT = 3.0  # a gain below this is not worth a finding
 
 # What a trace shows of the model

@@ -152,6 +152,7 @@ _DEATHS = (
 )
 
 _NEIGHBOURS = (
+    (LineKind.SIMULATED, r"This log is simulated"),
     (
         LineKind.BENCHMARK,
         r"={4,20} Serving Benchmark Result|Starting (?:initial single prompt test|main benchmark) run",

@@ -7,8 +7,7 @@ from typing import Annotated
 
 from typer import Option
 
-from vprof.cli.shared import Csv, Inputs, Json, Shared, with_shared_options
-from vprof.errors import VprofError
+from vprof.cli.shared import Csv, Inputs, Json, Shared, one_format, with_shared_options
 from vprof.topics import Listed
 
 
@@ -31,8 +30,7 @@ def topic_command(listed: Listed) -> Callable[..., None]:
     ) -> None:
         from vprof.cli.printing import print_topic
 
-        if json and csv:
-            raise VprofError("Choose --json or --csv, not both.")
+        one_format(json, csv)
         topic = listed.topic
         if flag or values:
             assert topic.other_answer, "a topic that is listed with an option needs another answer"

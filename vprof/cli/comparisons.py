@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Exit, Option
 
 from vprof.cli.report import Html, write_page
-from vprof.cli.shared import Json, Shared, with_shared_options
+from vprof.cli.shared import BAD_INPUT, Json, Shared, with_shared_options
 from vprof.errors import VprofError
 from vprof.phrases import listed
 from vprof.progress import warn
@@ -35,7 +35,7 @@ def scaling(
     """Why more GPUs are not that much faster: speed-up, and the shortfall by budget row."""
     from vprof.cli.printing import print_result
     from vprof.topics.scaling.analysis import analyse_scaling
-    from vprof.topics.scaling.view import scaling_section, scaling_view
+    from vprof.topics.scaling.view import scaling_view
 
     try:
         sizes = None if tp_sizes is None else [int(size) for size in tp_sizes.split(",")]
@@ -44,7 +44,9 @@ def scaling(
     loaded = [shared.load(run, *([model] if model else [])) for run in runs]
     result = analyse_scaling(loaded, sizes)
     if html:
-        write_page(html, "scaling", loaded, lambda: [scaling_section(result)])
+        from vprof.topics.summary.report import scaling_page
+
+        write_page(html, loaded, lambda: scaling_page(result, loaded))
     print_result(result, scaling_view, json)
 
 
@@ -64,13 +66,15 @@ def diff(
     from vprof.cli.printing import print_result
     from vprof.topics.diff.analysis import analyse_diff
     from vprof.topics.diff.gate import limit_from
-    from vprof.topics.diff.view import diff_section, diff_view
+    from vprof.topics.diff.view import diff_view
 
     limit = limit_from(fail_above, judge)
     loaded = [shared.load(before), shared.load(after)]
     result = analyse_diff(loaded[0], loaded[1], limit)
     if html:
-        write_page(html, "diff", loaded, lambda: [diff_section(result)])
+        from vprof.topics.summary.report import diff_page
+
+        write_page(html, loaded, lambda: diff_page(result, *loaded))
     print_result(result, diff_view, json)
     if result.gate:
         _exit_by(result.gate)
@@ -84,7 +88,9 @@ def _exit_by(gate: "Gate") -> None:
     if gate.outcome == "failed":
         raise Exit(GATE_FAILED)
     if gate.outcome == "undecided":
-        if not gate.verdicts:
-            raise VprofError("--fail-above has nothing to judge: the runs share no timed phase.")
-        open_ones = listed(verdict.subject for verdict in gate.verdicts if verdict.outcome == "undecided")
-        raise VprofError(f"--fail-above neither passes nor fails, as it cannot judge {open_ones}.")
+        # No error is raised, as the result is on stdout already and --json must print one object.
+        if open_ones := listed(verdict.subject for verdict in gate.verdicts if verdict.outcome == "undecided"):
+            warn(f"--fail-above neither passes nor fails, as it cannot judge {open_ones}.")
+        else:
+            warn("--fail-above has nothing to judge: the runs share no timed phase.")
+        raise Exit(BAD_INPUT)

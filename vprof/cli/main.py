@@ -3,6 +3,7 @@
 import atexit
 import functools
 import gc
+import itertools
 import logging
 import os
 import signal
@@ -12,14 +13,15 @@ from collections.abc import Callable
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 from vprof import __version__
-from vprof.cli import answers, cache, comparisons, doctor, export, recipe, record, report
+from vprof.cli import answers, cache, comparisons, doctor, export, recipe, record, report, sql
+from vprof.cli.shared import BAD_INPUT
 from vprof.errors import VprofError
 from vprof.progress import warn
 from vprof.topics import TOPICS
 
-BAD_INPUT = 2
 _STOPPED = (128 + signal.SIGINT, 128 + signal.SIGTERM)
 # Looking for cycles among pandas' modules, as they load and again at exit, takes a fifth of a cached answer.
 _OBJECTS_BETWEEN_COLLECTIONS = 200_000
@@ -34,20 +36,48 @@ def with_exit_codes(command: Callable[..., None]) -> Callable[..., None]:
             finally:
                 sys.stdout.flush()
         except VprofError as error:
-            warn(str(error))
+            message = str(error)
         except MemoryError:
-            warn("out of memory. Record fewer steps, or spread the ranks over a cluster with --dask.")
+            message = "out of memory. Record fewer steps, or spread the ranks over a cluster with --dask."
         except OSError as error:
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python would try to flush it again
+            if not error.filename:  # stdout itself may have failed, and Python would try to flush it again
+                os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             if isinstance(error, BrokenPipeError):  # Typer would exit 1, which means that a gate failed
                 raise typer.Exit(128 + signal.SIGPIPE) from None
-            warn(f"{error.filename}: {error.strerror}." if error.filename else f"{error.strerror or error}.")
+            message = f"{error.filename}: {error.strerror}." if error.filename else f"{error.strerror or error}."
+        warn(message)
+        if given.get("json"):
+            _print_as_json(message)
         raise typer.Exit(BAD_INPUT)
 
     return run
 
 
+def _print_as_json(message: str) -> None:
+    from vprof.render.data import json_text
+
+    print(json_text({"error": message}))
+
+
+class _Commands(TyperGroup):
+    """With --json, a wrong command line is told as JSON too."""
+
+    def resolve_command(self, ctx: Any, args: list[str]) -> Any:
+        ctx.meta["json"] = "--json" in itertools.takewhile("--".__ne__, args)
+        return super().resolve_command(ctx, args)
+
+    def invoke(self, ctx: Any) -> Any:
+        try:
+            return super().invoke(ctx)
+        except Exception as error:
+            # Typer's versions keep the class of usage errors in different modules.
+            if ctx.meta.get("json") and hasattr(error, "format_message"):
+                _print_as_json(error.format_message())
+            raise
+
+
 app = typer.Typer(
+    cls=_Commands,
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
@@ -57,7 +87,7 @@ app = typer.Typer(
 _COMMANDS: tuple[Callable[..., None], ...] = (
     answers.summarize,
     *(answers.topic_command(listed) for listed in TOPICS if listed.help),
-    *(report.report, comparisons.scaling, comparisons.diff, export.export, recipe.recipe),
+    *(report.report, comparisons.scaling, comparisons.diff, sql.sql, export.export, recipe.recipe),
     *(record.record, doctor.doctor, cache.cache),
 )
 for command in _COMMANDS:

@@ -37,9 +37,9 @@ def print_topic(run: LoadedRun, topic: Topic, as_json: bool, as_csv: bool) -> No
     assert answer, "a topic that is listed with help needs an answer"
     result, findings = answer.analyse(run), findings_of(run, topic)
     if as_json:
-        print(json_text(result.to_dict() | {"simulated": run.trace.simulated, "findings": findings}))
+        print(json_text(result.to_dict() | {"simulated": run.simulated, "findings": findings}))
     elif as_csv:
         print(csv_text(answer.csv(run)), end="")
     else:
-        warning = [Text(SIMULATED, "warning")] if run.trace.simulated else []
+        warning = [Text(SIMULATED, "warning")] if run.simulated else []
         show([*warning, *answer.view(result), *findings_blocks(findings)])

@@ -15,6 +15,8 @@ from vprof.errors import VprofError
 if TYPE_CHECKING:
     from vprof.run.loaded import LoadedRun
 
+BAD_INPUT = 2  # the exit status
+
 Inputs = Annotated[
     list[str],
     Argument(
@@ -25,6 +27,11 @@ Inputs = Annotated[
 ]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 Csv = Annotated[bool, Option("--csv", help="Print the main table, whole, as CSV.")]
+
+
+def one_format(as_json: bool, as_csv: bool) -> None:
+    if as_json and as_csv:
+        raise VprofError("Choose --json or --csv, not both.")
 
 
 def _option(metavar: str, text: str) -> Any:

@@ -7,8 +7,8 @@ from typing import Any, Literal
 import pandas as pd
 
 from vprof.catalog.roles import ROW_LABELS
-from vprof.finding import Finding
-from vprof.phrases import listed, milliseconds
+from vprof.finding import Finding, gain_words, is_command
+from vprof.phrases import milliseconds
 
 UNKNOWN = "-"
 SIMULATED = "Simulated data: it shows how vprof works, not how any hardware does."
@@ -28,9 +28,21 @@ class Text:
 
 @dataclass(frozen=True)
 class Code:
-    """A command or a quoted log line, shown as it is."""
+    """Quoted lines of a log, shown as they are."""
 
     text: str
+
+
+@dataclass(frozen=True)
+class Command:
+    """Something to type."""
+
+    text: str
+
+
+@dataclass(frozen=True)
+class Facts:
+    by_label: Mapping[str, str]
 
 
 @dataclass(frozen=True)
@@ -52,6 +64,7 @@ class Column:
     key: str
     title: str
     format: str | Callable[[Any], str] | None = None  # a number's format, such as ",.1f"; None for text
+    minor: bool = False  # a phone shows it only when asked
 
     def cell(self, value: Any) -> str:
         if pd.api.types.is_scalar(value) and pd.isna(value):
@@ -69,23 +82,35 @@ class Table:
 
 
 @dataclass(frozen=True)
+class Action:
+    """What is so, what changing it gives, and how: one finding, or a change that is none."""
+
+    text: str
+    gain: str
+    fix: str  # as a finding's
+    id: str | None = None
+
+    @classmethod
+    def of(cls, finding: Finding) -> "Action":
+        return cls(finding.text, gain_words(finding), finding.fix, finding.id)
+
+
+@dataclass(frozen=True)
 class Advice:
+    """A numbered list."""
+
     findings: Sequence[Finding]
 
-
-def gain_words(finding: Finding) -> str:
-    unit = "tokens/s in all" if finding.gains_in_all else "tokens/s"
-    if finding.expected_gain_percent is not None:
-        bound = "" if finding.gain_percent is None else f", and at most +{finding.gain_percent:.0f}%"
-        return f"Expect about +{finding.expected_gain_percent:.0f}% {unit}{bound}."
-    if finding.gain_percent is not None:
-        return f"Up to +{finding.gain_percent:.0f}% {unit}."
-    if finding.saves_s is not None:
-        return f"Saves up to {finding.saves_s:,.0f} s."
-    return ""
+    @property
+    def actions(self) -> list[Action]:
+        return [Action.of(finding) for finding in self.findings]
 
 
-Block = Heading | Text | Code | Bars | Table | Advice
+Block = Heading | Text | Code | Command | Facts | Bars | Table | Action | Advice
+
+
+def fix_blocks(fix: str) -> list[Block]:
+    return [Command(line.strip()) if is_command(line) else Text(line) for line in fix.splitlines()]
 
 
 def row_bars(ms_by_row: Mapping[str, float]) -> Bars:
@@ -96,12 +121,5 @@ def row_bars(ms_by_row: Mapping[str, float]) -> Bars:
     )
 
 
-def findings_blocks(findings: list[Finding], most: int | None = None) -> list[Block]:
-    if not findings:
-        return []
-    blocks: list[Block] = [Heading("Findings"), Advice(findings[:most])]
-    if most and (rest := findings[most:]):
-        blocks.append(
-            Text(f"Also {listed(dict.fromkeys(finding.id for finding in rest))}: see vprof report, or --json.", "muted")
-        )
-    return blocks
+def findings_blocks(findings: Sequence[Finding]) -> list[Block]:
+    return [Heading("Findings"), Advice(findings)] if findings else []

@@ -1,5 +1,6 @@
 """Blocks on a terminal."""
 
+import functools
 import textwrap
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -9,8 +10,9 @@ from rich.table import Column as GridColumn
 from rich.table import Table as Grid
 from rich.text import Text as Styled
 
+from vprof.finding import is_command
 from vprof.phrases import printable, shortened
-from vprof.render.blocks import Advice, Bars, Block, Code, Heading, Table, Text, gain_words
+from vprof.render.blocks import Action, Advice, Bars, Block, Code, Command, Facts, Heading, Table, Text
 
 _WIDEST = 120
 _UNLIMITED = 1 << 20
@@ -24,11 +26,23 @@ Line = tuple[str, str]  # text and style
 
 def show(blocks: Iterable[Block]) -> None:
     console = Console(highlight=False, force_jupyter=False)
-    width = min(console.width, _WIDEST) if console.is_terminal else _WIDEST
     with console.capture() as styled:
-        for text, style in _lines(blocks, width):
+        for text, style in _lines(blocks, _width(console)):
             console.print(Styled(printable(text), style), soft_wrap=True)
     print(styled.get(), end="")
+
+
+def _width(console: Console) -> int:
+    return min(console.width, _WIDEST) if console.is_terminal else _WIDEST
+
+
+def height(blocks: Iterable[Block]) -> int:
+    """The lines that `show` would fill. A command is not wrapped, so the terminal breaks a long one."""
+    console = Console(force_jupyter=False)
+    width = _width(console)
+    return sum(
+        1 + max(cell_len(text) - 1, 0) // console.width * console.is_terminal for text, _ in _lines(blocks, width)
+    )
 
 
 def as_text(blocks: Iterable[Block]) -> str:
@@ -46,18 +60,23 @@ def _lines(blocks: Iterable[Block], width: int) -> Iterator[Line]:
                 yield text, "bold underline"
             case Text(text, tone):
                 yield from ((line, _STYLES[tone]) for line in _wrap(text, width))
-            case Code(text):
+            case Code(text) | Command(text):
                 yield from ((f"  {line}", "cyan") for line in text.splitlines())
             case Bars():
                 yield from _bars(block, width)
             case Table():
                 yield from _table(block, width)
+            case Facts():
+                yield from _facts(block, width)
+            case Action():
+                yield from _action(block, width)
             case Advice():
-                yield from _advice(block, width)
+                for number, action in enumerate(block.actions, 1):
+                    yield from _action(action, width, f"{number}. ")
 
 
 def _follows_closely(previous: Block, block: Block) -> bool:
-    if isinstance(previous, Heading) or isinstance(block, Code):
+    if isinstance(previous, Heading) or isinstance(block, Code | Command):
         return True
     return isinstance(previous, Text) and isinstance(block, Text) and block.tone != "strong"
 
@@ -101,6 +120,11 @@ def _table(block: Table, width: int) -> Iterator[Line]:
 
 
 def _aligned(rows: Iterable[Sequence[str]], sides: Sequence[JustifyMethod]) -> list[str]:
+    return _grid_lines(tuple(map(tuple, rows)), tuple(sides))
+
+
+@functools.lru_cache(maxsize=16)  # a summary is laid out many times, to see what fits
+def _grid_lines(rows: tuple[tuple[str, ...], ...], sides: tuple[JustifyMethod, ...]) -> list[str]:
     grid = Grid.grid(*(GridColumn(justify=side, no_wrap=True) for side in sides), padding=(0, _GAP))
     for row in rows:
         grid.add_row(*map(Styled, row))
@@ -108,13 +132,16 @@ def _aligned(rows: Iterable[Sequence[str]], sides: Sequence[JustifyMethod]) -> l
     return [(" " * _GAP + "".join(segment.text for segment in line)).rstrip() for line in lines]
 
 
-def _advice(block: Advice, width: int) -> Iterator[Line]:
-    for number, finding in enumerate(block.findings, 1):
-        lead = f"{number}. "
-        indent = " " * len(lead)
-        text = "  ".join(filter(None, [finding.text, gain_words(finding), f"[{finding.id}]"]))
-        yield from ((line, "") for line in _wrap(text, width, lead, indent))
-        for paragraph in finding.fix.splitlines():
-            # An indented line is a command: it is never wrapped.
-            lines = [indent + paragraph] if paragraph.startswith(" ") else _wrap(paragraph, width, indent, indent)
-            yield from ((line, "cyan") for line in lines)
+def _facts(block: Facts, width: int) -> Iterator[Line]:
+    indent = _GAP + max(map(len, block.by_label)) + _GAP
+    for label, text in block.by_label.items():
+        yield from ((line, "") for line in _wrap(text, width, f"{' ' * _GAP}{label}".ljust(indent), " " * indent))
+
+
+def _action(action: Action, width: int, number: str = "") -> Iterator[Line]:
+    indent = " " * len(number)
+    text = "  ".join(filter(None, [action.text, action.gain, action.id and f"[{action.id}]"]))
+    yield from ((line, "") for line in _wrap(text, width, number, indent))
+    for paragraph in action.fix.splitlines():
+        lines = [indent + paragraph] if is_command(paragraph) else _wrap(paragraph, width, indent, indent)
+        yield from ((line, "cyan") for line in lines)

@@ -22,6 +22,7 @@ from vprof.run.options import Options
 from vprof.run.settle import settle_deployment
 from vprof.run.trace_files import TraceFiles, read_traces
 from vprof.tables.documents import Documents
+from vprof.tables.line_kinds import LineKind
 from vprof.tables.load import Load
 from vprof.tables.log import Log
 from vprof.tables.model import Model
@@ -47,6 +48,11 @@ class LoadedRun:
     @property
     def has_trace(self) -> bool:
         return bool(self.trace_files.files)
+
+    @cached_property
+    def simulated(self) -> bool:
+        said = (line.kind is LineKind.SIMULATED for log in self.given.logs for line in log.lines)
+        return self.trace.simulated or any(said)
 
     @cached_property
     def given(self) -> Documents:

@@ -112,5 +112,7 @@ class LineKind(Enum):
     NSYS_EVENT_ORDER = "nsys_event_order"
     NSYS_TOO_OLD = "nsys_too_old"
 
+    SIMULATED = "simulated"  # a sample says that it was made up
+
     # Enum's own hash is written in Python, and a long log looks up millions of kinds.
     __hash__ = object.__hash__

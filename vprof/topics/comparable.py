@@ -109,7 +109,7 @@ def _comparable(run: LoadedRun, bench: Load | None) -> Comparable:
         engine=run.deployment.engine,
         profiler=run.health.profiler if run.has_trace else None,
         stacks=run.has_trace and run.health.stacks,
-        simulated=trace.simulated,
+        simulated=run.simulated,
         steps=trace.steps[trace.steps["steady"] & trace.steps["phase"].isin(timed)],
         untimed=[phase.name for phase in phases if phase.name not in timed],
         # A stage idles while it waits for the others, however fast the host is.

@@ -1,6 +1,7 @@
 """What all the topics give together: a run's findings, its report's sections, and the tables that they add."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 import pandas as pd
 
@@ -47,8 +48,8 @@ def _is_about_the_rate(run: LoadedRun) -> bool:
 
 
 def topic_sections(run: LoadedRun) -> list[Section]:
-    in_order = sorted(_topics(), key=lambda topic: topic.report_order)
-    return [section for topic in in_order for section in topic.sections(run)]
+    in_order = sorted(TOPICS, key=lambda listed: listed.topic.report_order)
+    return [replace(section, command=listed.name) for listed in in_order for section in listed.topic.sections(run)]
 
 
 def topic_tables() -> dict[str, Callable[[LoadedRun], pd.DataFrame]]:

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, closing
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 import pyarrow as pa
@@ -51,13 +52,18 @@ def write_parquet(pieces: Iterable[Piece], folder: Path) -> None:
                 writers[name].write_table(table)
 
 
-def query(pieces: Iterable[Piece], sql: str, parameters: Iterable[object], tables: Iterable[str]) -> pd.DataFrame:
+def query(
+    pieces: Iterable[Piece], sql: str, parameters: Iterable[object], tables: Iterable[str]
+) -> tuple[list[str], list[Any]]:
+    """The names of the columns, and the rows."""
     with closing(sqlite3.connect(":memory:")) as connection:
         _fill(connection, (batch for name, frame in pieces for batch in _batches(name, frame)))
         connection.execute("PRAGMA query_only = ON")
+        # A query must open no file, and both ATTACH and VACUUM INTO ask to attach one.
+        connection.set_authorizer(lambda action, *_: sqlite3.SQLITE_DENY * (action == sqlite3.SQLITE_ATTACH))
         try:
             cursor = connection.execute(sql, list(parameters))
-            return pd.DataFrame(cursor.fetchall(), columns=[column[0] for column in cursor.description or ()])
+            return [column[0] for column in cursor.description or ()], cursor.fetchall()
         except (sqlite3.Error, sqlite3.Warning) as error:
             raise VprofError(f"the query failed: {error}. The tables are {', '.join(tables)}.") from None
 

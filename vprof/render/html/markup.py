@@ -7,8 +7,9 @@ import jinja2
 from markupsafe import Markup
 
 from vprof.phrases import printable, shortened
-from vprof.render.blocks import UNKNOWN, Block, Column, Table, gain_words
+from vprof.render.blocks import UNKNOWN, Block, Column, Table, fix_blocks
 from vprof.render.colours import COLOURS, LABELS
+from vprof.render.html.prose import Prose
 
 MOST_ROWS = 400
 _LONGEST_TEXT = 300
@@ -50,10 +51,10 @@ TEMPLATES = jinja2.Environment(
     lstrip_blocks=True,
 )
 TEMPLATES.globals.update(
-    colours=COLOURS, gain_words=gain_words, table_rows=table_rows, kind_of=lambda part: type(part).__name__
+    colours=COLOURS, fix_blocks=fix_blocks, table_rows=table_rows, kind_of=lambda part: type(part).__name__
 )
 
 
 def as_html(blocks: Iterable[Block]) -> str:
     """For a notebook: no script, and styles that reach nothing outside it."""
-    return TEMPLATES.get_template("fragment.html").render(blocks=blocks)
+    return TEMPLATES.get_template("fragment.html").render(blocks=blocks, prose=Prose(explains=False))

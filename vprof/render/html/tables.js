@@ -1,5 +1,3 @@
-"use strict";
-
 const FEWEST_TO_SORT = 4;
 const MOST_AT_FIRST = 15;
 
@@ -16,8 +14,8 @@ function enliven(box) {
   const rows = [...body.rows];
   if (rows.length < FEWEST_TO_SORT) return;
   const words = new Map(rows.map((row) => [row, [...row.cells].map((cell) => `${cell.textContent} ${cell.title}`).join(" ").toLowerCase()]));
-  const filter = Object.assign(document.createElement("input"), { type: "search", placeholder: "Filter rows", ariaLabel: "Filter rows" });
-  const more = document.createElement("button");
+  const filter = element("input", { type: "search", placeholder: "Filter rows", ariaLabel: "Filter rows" });
+  const more = element("button");
   let limit = Math.min(Number(box.dataset.limit), MOST_AT_FIRST);
 
   function refresh() {
@@ -40,9 +38,7 @@ function enliven(box) {
   }
 
   headers.forEach((header, column) => {
-    const button = document.createElement("button");
-    button.append(...header.childNodes);
-    header.append(button);
+    header.append(element("button", {}, ...header.childNodes));
     header.addEventListener("click", () => sortBy(header, column));
   });
   filter.addEventListener("input", refresh);
@@ -56,4 +52,17 @@ function enliven(box) {
   refresh();
 }
 
+// On a phone the lesser columns wait behind a button, so that the main figures fit.
+function foldColumns(box) {
+  const minor = [...box.querySelectorAll("th.minor")].map((header) => header.cellIndex);
+  if (!minor.length) return;
+  for (const row of box.querySelectorAll("tr")) minor.forEach((column) => row.cells[column].classList.add("minor-cell"));
+  const button = element("button", { className: "more-columns" }, "More columns");
+  button.addEventListener("click", () => {
+    button.textContent = box.classList.toggle("all-columns") ? "Fewer columns" : "More columns";
+  });
+  box.append(button);
+}
+
 document.querySelectorAll(".table").forEach(enliven);
+document.querySelectorAll(".table").forEach(foldColumns);

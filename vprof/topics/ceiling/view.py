@@ -1,5 +1,7 @@
 """What memory bandwidth allows, and how the measured rate stands beside it."""
 
+from dataclasses import replace
+
 from vprof.catalog.roles import ROW_LABELS
 from vprof.deployment import Origin
 from vprof.phrases import byte_size, figure, listed, milliseconds
@@ -9,9 +11,9 @@ from vprof.topics.ceiling.result import Ceiling
 
 _WATERFALL = (
     Column("row", "budget row"),
-    Column("measured_ms", "measured ms", ",.2f"),
-    Column("ceiling_ms", "at the ceiling", ",.2f"),
-    Column("beyond_ms", "beyond it", ",.2f"),
+    Column("measured_ms", "measured ms", figure),
+    Column("ceiling_ms", "at the ceiling", figure, minor=True),
+    Column("beyond_ms", "beyond the ceiling", figure),
 )
 
 
@@ -22,7 +24,7 @@ def ceiling_view(ceiling: Ceiling) -> list[Block]:
 
 def ceiling_opening(ceiling: Ceiling) -> list[Block]:
     return [
-        Text(_limit(ceiling), "strong"),
+        Text(limit_words(ceiling), "strong"),
         *_measured(ceiling),
         Text(_setting(ceiling)),
         *(Text(sentence) for sentence in ceiling.refuted if ceiling.basis != "fewest"),
@@ -35,14 +37,14 @@ def ceiling_details(ceiling: Ceiling) -> list[Block]:
     if ceiling.waterfall is not None and not ceiling.mismatch:
         steps = ceiling.waterfall.assign(row=ceiling.waterfall["row"].map(ROW_LABELS))
         left = Column("tokens_per_s_per_request", f"{'steps' if ceiling.counts_steps else 'tokens'}/s after", figure)
-        needs = Column("needs_gb_s", "GB/s needed", figure)
+        needs = Column("needs_gb_s", "GB/s needed", figure, minor=True)
         heading = f"From the ceiling down to the measured rate{'' if ceiling.counts_steps else ', per request'}"
         blocks += [Heading(heading), Table(steps, (*_WATERFALL, left, needs))]
     return [*blocks, Heading("Assumptions"), *(Text(f"- {sentence}", "muted") for sentence in ceiling.assumptions)]
 
 
 def ceiling_brief(ceiling: Ceiling) -> list[Block]:
-    return [Text(_limit(ceiling)), *_measured(ceiling)]
+    return [Text(limit_words(ceiling)), *_measured(ceiling)]
 
 
 def _part_columns(ceiling: Ceiling) -> list[Column]:
@@ -55,14 +57,18 @@ def _part_columns(ceiling: Ceiling) -> list[Column]:
     }[ceiling.basis]
     return [
         Column("part", "read in a step, per GPU"),
-        Column("dtype", "stored as"),
-        *(sizes if ceiling.fewer_if else [Column("bytes", "bytes", byte_size)]),
+        Column("dtype", "stored as", minor=True),
+        *(
+            [*(replace(size, minor=True) for size in sizes[:-1]), sizes[-1]]
+            if ceiling.fewer_if
+            else [Column("bytes", "bytes", byte_size)]
+        ),
         Column("share", "share", ".0%"),
         Column("ms", "ms", figure),
     ]
 
 
-def _limit(ceiling: Ceiling) -> str:
+def limit_words(ceiling: Ceiling) -> str:
     opening = "If the model is dense, memory" if ceiling.is_moe is None else "Memory"
     if ceiling.deployment.is_from(Origin.ASSUMED, "tp"):
         is_one_gpu = (ceiling.deployment.pp or 1) * ceiling.replicas == 1

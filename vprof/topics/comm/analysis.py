@@ -38,6 +38,7 @@ class Comm(Result):
     )  # operation, backend, bytes, bytes_source, ranks, calls, latency_us, bus_gb_per_s, link_us, times_link
     clocks: pd.DataFrame  # rank, host, correction_ms beyond the wall clock, error_us left
     untraced: tuple[str, ...] = field(default=(), metadata=NOT_IN_JSON)  # phases whose graphs hide their collectives
+    budget_ms: dict[str, dict[str, float]] = field(default_factory=dict, metadata=NOT_IN_JSON)  # by phase and row
 
 
 def no_comm() -> Comm:
@@ -88,6 +89,7 @@ def comm_of(run: LoadedRun) -> Comm | None:
         untraced=tuple(
             name for name, phase in trace.phases.items() if phase and phase.share("graph") >= thresholds.GRAPHS_UNTRACED
         ),
+        budget_ms={name: dict(phase.budget_ms) for name, phase in trace.phases.items() if phase and phase.budget_ms},
     )
 
 
@@ -119,7 +121,10 @@ def _whole_capture(trace: RunTrace, ranks: pd.DataFrame) -> pd.DataFrame:
 
 
 def _by_phase(trace: RunTrace) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """Over the steps that the budget is of, where a phase has any."""
     split = trace.split_steps
+    is_steady = trace.by_rank.loc[split.index, "step"].map(trace.steps["steady"]).astype(bool)
+    split = split[is_steady | ~is_steady.groupby(split["phase"]).transform("any")]
     waits = split.groupby(["phase", "rank"])[["transfer_ms", "wait_ms"]].mean().reset_index()
     rows = []
     for name, group in split.groupby("phase"):

@@ -2,7 +2,7 @@
 
 import pandas as pd
 
-from vprof.phrases import counted, figure, milliseconds
+from vprof.phrases import capitalised, counted, figure, listed, milliseconds, step_noun
 from vprof.render.blocks import Block, Column, Heading, Table, Text
 from vprof.render.display import shows
 from vprof.topics.comm.analysis import Comm
@@ -26,28 +26,28 @@ _RANKS = (
     Column("collectives", "calls", ","),
     _TRANSFER,
     _WAIT,
-    Column("unsplit_ms", "unsplit ms", figure),
-    Column("hidden_ms", "hidden by compute, ms", figure),
+    Column("unsplit_ms", "unsplit ms", figure, minor=True),
+    Column("hidden_ms", "hidden by compute, ms", figure, minor=True),
 )
 _OPERATIONS = (
     Column("operation", "operation"),
-    Column("backend", "backend"),
-    Column("group", "communicator"),
-    Column("calls", "calls", ",.0f"),
+    Column("backend", "backend", minor=True),
+    Column("group", "communicator", minor=True),
+    Column("calls", "calls", ",.0f", minor=True),
     Column("total_ms", "ms", figure),
     _TRANSFER,
     _WAIT,
 )
 _SIZES = (
     Column("operation", "operation"),
-    Column("backend", "backend"),
+    Column("backend", "backend", minor=True),
     Column("bytes", "bytes", ","),
-    Column("bytes_source", "size from"),
-    Column("calls", "calls", ","),
+    Column("bytes_source", "size from", minor=True),
+    Column("calls", "calls", ",", minor=True),
     Column("latency_us", "median us", figure),
-    Column("bus_gb_per_s", "bus GB/s", figure),
+    Column("bus_gb_per_s", "bus GB/s", figure, minor=True),
 )
-_LINK = (Column("link_us", "nccl-tests us", figure), Column("times_link", "times that", ".1f"))
+_LINK = (Column("link_us", "nccl-tests us", figure), Column("times_link", "times that", ".1f", minor=True))
 _CLOCKS = (
     Column("rank", "rank", "d"),
     Column("host", "host"),
@@ -103,31 +103,42 @@ def _late_words(rank: int | None, cause: str | None) -> str:
 def _phase_words(comm: Comm, row: pd.Series) -> str:
     if row["phase"] in comm.untraced:
         return _UNTRACED
-    return (
-        f"{counted(round(row['collectives']), 'collective')} a step: {milliseconds(row['transfer_ms'])} of transfer,"
-        f" and {milliseconds(row['wait_ms'])} of waiting on the mean rank."
-        f" {_late_words(row['late_rank'], row['late_cause'])}"
+    figures = [milliseconds(row[name]) for name in ("transfer_ms", "wait_ms")]
+    words = (
+        f"{_late_words(row['late_rank'], row['late_cause'])} A {step_noun(row['phase'])} has"
+        f" {counted(round(row['collectives']), 'collective')}, with {figures[0]} of transfer and {figures[1]} of"
+        " waiting on average over the ranks."
     )
+    budget_ms = comm.budget_ms.get(row["phase"])
+    in_budget = [milliseconds(budget_ms[name]) for name in ("comm_transfer", "comm_wait")] if budget_ms else figures
+    if in_budget == figures:
+        return words
+    return f"{words} The budget counts only what holds the step up: {listed(in_budget)}."
 
 
 def _capture_words(comm: Comm) -> str:
     if comm.transfer_ms is None:
         return (
-            f"{counted(comm.unmatched, 'collective')}, {milliseconds(comm.total_ms)} a rank, not split into transfer"
-            f" and waiting: {_UNSPLIT[comm.unsplit_reason]}."
+            f"In the whole capture, {counted(comm.unmatched, 'collective')} took {milliseconds(comm.total_ms)} a rank,"
+            f" not split into transfer and waiting: {_UNSPLIT[comm.unsplit_reason]}."
         )
     unmatched = f" ({comm.unmatched:,} not)" if comm.unmatched else ""
-    longest = comm.ranks.loc[comm.ranks["wait_ms"].idxmax()]
     words = (
-        f"{counted(comm.matched, 'collective')} matched across the ranks{unmatched}: {milliseconds(comm.transfer_ms)}"
-        f" of transfer, and up to {milliseconds(longest['wait_ms'])} of waiting (rank {longest['rank']:.0f})."
+        f"In the whole capture, {counted(comm.matched, 'collective')} matched across the ranks{unmatched}:"
+        f" {milliseconds(comm.transfer_ms)} of transfer, and up to {milliseconds(comm.ranks['wait_ms'].max())} of"
+        " waiting on one rank."
     )
     if comm.untraced:
         return f"{words} That leaves out those in untraced graphs."
-    # Where the phases blame different ranks, no one sentence is true of the whole capture.
-    if comm.phases["late_rank"].nunique(dropna=False) > 1:
-        return words
-    return f"{words} {_late_words(comm.late_rank, comm.lateness.cause if comm.lateness else None)}"
+    return f"{_who_is_late(comm)} {words}"
+
+
+def _who_is_late(comm: Comm) -> str:
+    """Where the phases blame different ranks, no one rank is late in the whole capture."""
+    if comm.phases["late_rank"].nunique(dropna=False) <= 1:
+        return _late_words(comm.late_rank, comm.lateness.cause if comm.lateness else None)
+    late = comm.phases.dropna(subset="late_rank").itertuples()
+    return capitalised(f"{listed(f'rank {row.late_rank} is late in {step_noun(row.phase)}s' for row in late)}.")
 
 
 def _notes(comm: Comm) -> list[str]:

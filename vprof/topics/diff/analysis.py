@@ -25,6 +25,7 @@ from vprof.topics.comparable import (
 from vprof.topics.diff.changes import FAILURES, Change, bench_change, log_changes, step_change
 from vprof.topics.diff.gate import Gate, Limit, judge_changes
 from vprof.topics.diff.kernels import NO_KERNELS, ByCall, call_for_call, kernels_by_call, kernels_in_steps
+from vprof.topics.diff.reasons import is_real, settings_reason, start_reason, step_reason
 from vprof.topics.diff.requests import RequestsDiff, diff_requests, logged_pairs, requests_changes, unpaired_loads
 from vprof.topics.diff.serving import ServingDiff, diff_serving
 from vprof.topics.diff.starts import StartupDiff, diff_startup
@@ -60,6 +61,7 @@ class Diff(Result):
     requests: RequestsDiff | None
     changes: list[Change]  # for each thing that both runs timed
     slower_percent: dict[str, float]  # for each in which they did like work, how much longer it takes now, as measured
+    reasons: dict[str, str]  # for each of those that really changed, why
     gate: Gate | None
     simulated: bool
     warnings: list[str]
@@ -90,12 +92,16 @@ def analyse_diff(before: LoadedRun, after: LoadedRun, limit: Limit | None = None
     if not measured and not requests and kernels.empty and not serving and not (startup and len(startup.phases)):
         raise _nothing_in_common(before, after)
     changes += log_changes(startup, serving)
+    settings, budget = _settings(loaded), _budget(measured)
+    reasons = {
+        change.subject: _reason(change, loaded, settings, budget, startup) for change in changes if is_real(change)
+    }
     return Diff(
         before=before.label,
         after=after.label,
-        settings=_settings(loaded),
+        settings=settings,
         phases=_phases(measured, {like.phase: like for like in phases}),
-        budget=_budget(measured),
+        budget=budget,
         ops=_ops(loaded, phases),
         kernels=kernels,
         by_call=call_for_call(kernels) if not phases and len(kernels) else None,
@@ -108,10 +114,22 @@ def analyse_diff(before: LoadedRun, after: LoadedRun, limit: Limit | None = None
             for change in changes
             if not change.unlike and change.subject != FAILURES
         },
+        reasons={subject: reason for subject, reason in reasons.items() if reason and subject != FAILURES},
         gate=judge_changes(changes, limit, unpaired) if limit else None,
         simulated=any(run.simulated for run in runs),
         warnings=[*warnings, *filter(None, [unpaired])],
     )
+
+
+def _reason(
+    change: Change, runs: Sequence[LoadedRun], settings: pd.DataFrame, budget: pd.DataFrame, startup: StartupDiff | None
+) -> str | None:
+    if change.subject == "startup":
+        before, after = (startup_of(run).main for run in runs)
+        return start_reason(startup, before, after) if startup and before and after else None
+    # A step that checks drafts may take longer while a token takes less, so its budget is no reason.
+    rows = budget[budget["phase"] == change.subject]
+    return (None if change.per_token else step_reason(rows, settings)) or settings_reason(settings)
 
 
 def _slowdown(pair: Sequence[Load]) -> float:

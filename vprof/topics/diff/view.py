@@ -7,10 +7,10 @@ import pandas as pd
 
 from vprof.catalog.roles import ROW_LABELS
 from vprof.catalog.startup_phases import PHASE_WORDS
-from vprof.phrases import capitalised, counted, duration, figure, listed, milliseconds, step_noun
+from vprof.phrases import capitalised, counted, duration, figure, listed, milliseconds, seconds, signed, step_noun
 from vprof.render.blocks import SIMULATED, Block, Column, Heading, Table, Text
 from vprof.render.display import shows
-from vprof.render.section import Section, SectionPart
+from vprof.render.section import ANSWER, Section, SectionPart
 from vprof.topics.diff.analysis import Diff
 from vprof.topics.diff.changes import FAILURES, Change, Unprofiled
 from vprof.topics.diff.charts import START, WHOLE_CAPTURE, change_charts
@@ -26,17 +26,17 @@ _SMALLEST_MS = 0.0005
 _CHANGE = (
     Column("before_ms", "before ms", figure),
     Column("after_ms", "after ms", figure),
-    Column("change_ms", "change ms", "+,.3f"),
+    Column("change_ms", "change ms", signed(figure)),
 )
-_KERNELS = (Column("name", "kernel"), Column("role", "role"), *_CHANGE)
+_KERNELS = (Column("name", "kernel"), Column("role", "role", minor=True), *_CHANGE)
 _OPS = (Column("op", "operation"), *_CHANGE)
 _CALLS = (
     Column("name", "kernel"),
-    Column("before_calls", "calls before", ",.0f"),
-    Column("after_calls", "after", ",.0f"),
+    Column("before_calls", "calls before", ",.0f", minor=True),
+    Column("after_calls", "after", ",.0f", minor=True),
     Column("before_call_us", "us a call before", figure),
     Column("after_call_us", "after", figure),
-    Column("like_change_ms", "change ms", "+,.3f"),
+    Column("like_change_ms", "change ms", signed(figure)),
 )
 _UNSHARED = (Column("name", "kernel"), Column("run", "only"), Column("share", "of that run's GPU time", ".1%"))
 _OF_REQUESTS = {
@@ -56,12 +56,14 @@ def diff_view(diff: Diff) -> list[Block]:
     return [block for part in _parts(diff) for block in (*part.opening, *part.tables)]
 
 
-def diff_section(diff: Diff) -> Section:
+def diff_sections(diff: Diff, next_step: Sequence[Block]) -> list[Section]:
+    """`next_step` is the later run's."""
+    answer, *others = _parts(diff)
     charts, parts = change_charts(diff), list[SectionPart]()
-    for part in _parts(diff):
+    for part in others:
         chart = [charts[part.subject]] if part.subject in charts else []
         parts += [*part.opening, *chart, *part.tables]
-    return Section("Diff", parts)
+    return [Section(ANSWER, [*answer.opening, *next_step]), Section("What changed", [*answer.tables, *parts])]
 
 
 class _Part(NamedTuple):
@@ -71,17 +73,32 @@ class _Part(NamedTuple):
 
 
 def _parts(diff: Diff) -> Iterator[_Part]:
+    """The first is the answer: the opening of the first subject, with what casts doubt on it."""
+    first, *others = [*_subjects(diff), _Part(None, gate_view(diff.gate) if diff.gate else [])]
     warnings = [Text(warning, "warning") for warning in [SIMULATED] * diff.simulated + diff.warnings]
-    yield _Part(None, [Text(f"{diff.before}, then {diff.after}", "muted"), *warnings], _settings(diff.settings))
+    names = Text(f"Before is {diff.before}, and after is {diff.after}.", "muted")
+    yield _Part(None, [*first.opening, *warnings, names], _settings(diff.settings))
+    yield from (first._replace(opening=()), *others)
+
+
+def _subjects(diff: Diff) -> Iterator[_Part]:
+    told: set[str] = set()
+
+    def why(*subjects: str) -> list[Block]:
+        """Several subjects may have the same reason, which is given once."""
+        new = {diff.reasons[subject] for subject in subjects if subject in diff.reasons} - told
+        told.update(new)
+        return [Text(reason) for reason in new]
+
     changes = {change.subject: change for change in diff.changes}
     for _, phase in diff.phases.iterrows():
         rows = diff.budget[diff.budget["phase"] == phase["phase"]].sort_values("change_ms", key=abs, ascending=False)
         tables = _changes(rows.assign(row=rows["row"].map(ROW_LABELS)), (Column("row", "budget row"), *_CHANGE), 13)
         tables += _changes(diff.ops[diff.ops["phase"] == phase["phase"]], _OPS, 8)
         tables += _changes(_labelled(diff.kernels[diff.kernels["phase"] == phase["phase"]]), _KERNELS, 6)
-        yield _Part(phase["phase"], _phase_opening(phase, changes[phase["phase"]]), tables)
+        yield _Part(phase["phase"], [*_phase_opening(phase, changes[phase["phase"]]), *why(phase["phase"])], tables)
     if diff.requests:
-        yield _Part(None, [*_requests_opening(diff.changes), *requests_diff_view(diff.requests)])
+        yield _Part(None, [*_requests_opening(diff.changes), *why(*_TAKES)], requests_diff_view(diff.requests))
     if diff.by_call and len(diff.ops):
         times = " to ".join(milliseconds(diff.ops[f"{side}_ms"].sum()) for side in ("before", "after"))
         opening = Text(f"By the tables' calls, a step's GPU time went from {times}, if the loads were alike.", "strong")
@@ -90,11 +107,10 @@ def _parts(diff: Diff) -> Iterator[_Part]:
         yield _Part(WHOLE_CAPTURE, _by_call_opening(diff.by_call, diff.kernels), _by_call_tables(diff.kernels))
     if diff.startup and (len(diff.startup.phases) or not diff.changes):
         heading = [Heading("Startup")] if len(diff.phases) else []
-        yield _Part(START, [*heading, _startup_opening(diff.startup)], _startup_table(diff.startup))
+        yield _Part(START, [*heading, _startup_opening(diff.startup), *why("startup")], _startup_table(diff.startup))
     if diff.serving:
-        yield _Part(None, serving_diff_view(diff.serving))
-    if diff.gate:
-        yield _Part(None, gate_view(diff.gate))
+        opening_of_serving, *table = serving_diff_view(diff.serving)
+        yield _Part(None, [opening_of_serving, *why("serving")], table)
 
 
 def _settings(settings: pd.DataFrame) -> list[Block]:
@@ -206,7 +222,9 @@ def _requests_opening(changes: Sequence[Change]) -> list[Block]:
             change.noise_percent or 0, _WORTH_TELLING_PERCENT
         ):
             told.append(f"{_TAKES[change.subject]} {_longer_or_less(change.slower_percent)}{at}")
-    return [Text(f"{capitalised(listed(told))}.", "strong")] if told else []
+    return [
+        Text(f"{capitalised(listed(told))}." if told else "No wait of the requests is shown to have changed.", "strong")
+    ]
 
 
 @shows(RequestsDiff)
@@ -219,7 +237,7 @@ def requests_diff_view(diff: RequestsDiff) -> list[Block]:
         Column("before", "before", figure),
         Column("after", "after", figure),
         Column("change", "change %", "+,.1f"),
-        Column("noise", "noise %", ",.1f"),
+        Column("noise", "noise %", ",.1f", minor=True),
     ]
     return [Table(shown.assign(subject=shown["subject"].map(_OF_REQUESTS)), columns, 40)] if len(shown) else []
 
@@ -253,9 +271,9 @@ def _startup_table(diff: StartupDiff) -> list[Block]:
         return []
     columns = [
         Column("phase", "phase"),
-        Column("before_s", "before s", ",.1f"),
-        Column("after_s", "after s", ",.1f"),
-        Column("change_s", "change s", "+,.1f"),
+        Column("before_s", "before s", seconds),
+        Column("after_s", "after s", seconds),
+        Column("change_s", "change s", signed(seconds)),
     ]
     return [Table(diff.phases.assign(phase=diff.phases["phase"].map(PHASE_WORDS)), columns)]
 
@@ -266,8 +284,8 @@ def serving_diff_view(diff: ServingDiff) -> list[Block]:
         return [Text("Serving cannot be compared: the logs share no batch size with steady decoding.", "muted")]
     columns = [
         Column("requests", "requests", ",.0f"),
-        Column("before_tokens_per_s", "before tokens/s", ",.1f"),
-        Column("after_tokens_per_s", "after tokens/s", ",.1f"),
+        Column("before_tokens_per_s", "before tokens/s", figure),
+        Column("after_tokens_per_s", "after tokens/s", figure),
         Column("change_percent", "change %", "+.1f"),
     ]
     text = f"Serving, from the logs: {diff.change_percent:+.1f}% tokens/s at the commonest batch size."

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import pandas as pd
 
 from vprof.nsys.machine import Check
-from vprof.render.blocks import Advice, Block, Code, Column, Heading, Table, Text
+from vprof.render.blocks import Advice, Block, Column, Command, Heading, Table, Text, fix_blocks
 from vprof.topics.doctor.analysis import Examination
 
 _VERDICTS = {True: "ok", False: "fault", None: "note"}
@@ -18,14 +18,14 @@ def machine_view(checks: Sequence[Check]) -> list[Block]:
         blocks.append(
             Text(f"[{_VERDICTS[check.ok]}] {check.name}: {check.detail}", "warning" if check.ok is False else "plain")
         )
-        blocks += _prose_and_commands(check.fix)
+        blocks += fix_blocks(check.fix)
     return blocks
 
 
 def examination_view(examination: Examination) -> list[Block]:
     blocks: list[Block] = [Heading(examination.input)]
     if examination.error:
-        return [*blocks, Text("It cannot be read.", "warning"), *_prose_and_commands(examination.error)]
+        return [*blocks, Text("It cannot be read.", "warning"), *fix_blocks(examination.error)]
     blocks.append(
         Advice(examination.findings) if examination.findings else Text("The capture has no fault that vprof knows.")
     )
@@ -35,9 +35,8 @@ def examination_view(examination: Examination) -> list[Block]:
     )
     blocks += [Text(note, "muted") for note in examination.notes]
     if examination.better_capture:
-        blocks += [Text("For a capture that answers more, run this on every node:"), Code(examination.better_capture)]
+        blocks += [
+            Text("For a capture that answers more, run this on every node:"),
+            Command(examination.better_capture),
+        ]
     return blocks
-
-
-def _prose_and_commands(text: str) -> list[Block]:
-    return [Code(line.strip()) if line.startswith(" ") else Text(line) for line in text.splitlines()]

@@ -6,7 +6,7 @@ from vprof.topics.capture.findings import GPU_WORK_RULES
 from vprof.topics.kernels.analysis import Kernels, holds_kernels, kernels_of
 from vprof.topics.kernels.findings import RULES
 from vprof.topics.kernels.shares import KernelShares
-from vprof.topics.kernels.shares_view import longest_kernels
+from vprof.topics.kernels.shares_view import tables_in_detail
 from vprof.topics.kernels.view import kernels_view
 from vprof.topics.topic import Answer, Topic
 
@@ -19,8 +19,8 @@ def _lacks(run: LoadedRun) -> str | None:
 
 def _sections(run: LoadedRun) -> list[Section]:
     kernels = kernels_of(run)
-    if isinstance(kernels, KernelShares):  # the verdict has said all else that a kernel table tells
-        return [Section("Kernels", [longest_kernels(kernels)])]
+    if isinstance(kernels, KernelShares):  # the overview has said all else that a kernel table tells
+        return [Section("Kernels", tables_in_detail(kernels))]
     return [Section("Kernels", kernels_view(kernels))] if kernels.roles_ms else []
 
 

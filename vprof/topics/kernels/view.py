@@ -11,10 +11,10 @@ from vprof.topics.kernels.shares_view import kernel_tables_view
 _COLUMNS = (
     Column("short_name", "kernel"),
     Column("role", "role"),
-    Column("calls", "calls", ","),
+    Column("calls", "calls", ",", minor=True),
     Column("own_ms", "own ms", figure),
-    Column("raw_ms", "raw ms", figure),
-    Column("mean_us", "mean us", figure),
+    Column("raw_ms", "raw ms", figure, minor=True),
+    Column("mean_us", "mean us", figure, minor=True),
     Column("share", "share", ".1%"),
 )
 

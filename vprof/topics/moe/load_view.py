@@ -10,14 +10,15 @@ from vprof.topics.moe.load import ExpertLoad
 _HOT_ROWS = 10
 
 
-def experts_brief(load: ExpertLoad) -> list[Block]:
+def experts_words(load: ExpertLoad) -> str:
     sample = counted(load.tokens, "token") if load.tokens else f"{counted(load.choices_per_layer, 'choice')} a layer"
     verdict = "uneven" if load.beyond_chance else "as even as chance allows"
+    return f"Expert load is {verdict}: {counted(load.layers, 'MoE layer')} of {load.experts} experts, {sample}."
+
+
+def experts_brief(load: ExpertLoad) -> list[Block]:
     return [
-        Text(
-            f"Expert load is {verdict}: {counted(load.layers, 'MoE layer')} of {load.experts} experts, {sample}.",
-            "strong",
-        ),
+        Text(experts_words(load), "strong"),
         Text(
             f"A layer's busiest expert gets {load.max_over_mean:.2f} times the mean; chance alone gives "
             f"{load.chance_max_over_mean:.2f}. Unused (layer, expert) pairs: {load.unused:,}; by chance, "
@@ -40,7 +41,7 @@ def experts_details(load: ExpertLoad) -> list[Block]:
         Column("layer", "layer", "d"),
         Column("hot_expert", "busiest expert", "d"),
         Column("max_over_mean", "x mean", ".2f"),
-        Column("unused", "unused", "d"),
+        Column("unused", "unused", "d", minor=True),
     ]
     if (load.ep or 1) > 1:
         blocks += _placements(load)
@@ -81,6 +82,6 @@ def _placements(load: ExpertLoad) -> list[Block]:
     frame = pd.DataFrame(rows.items(), columns=["placement", "ratio"])
     return [
         Heading(f"Placement at EP {load.ep}"),
-        Table(frame, [Column("placement", "experts"), Column("ratio", "busiest rank, x mean", ".3f")]),
+        Table(frame, [Column("placement", "experts"), Column("ratio", "busiest rank, x mean", ".2f")]),
         Text("The placements are fitted to these routes. Other traffic, and any one step, will be less even.", "muted"),
     ]

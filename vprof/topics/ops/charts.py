@@ -26,7 +26,9 @@ def roofline_chart(ops: Ops) -> Chart | NoChart:
     rows = rows[(rows["intensity"] > 0) & (rows["tflop_per_s"] > 0) & (rows["share"] >= _SMALLEST_SHARE)]
     bandwidth, peak = ops.bandwidth_gb_s, ops.tflop_per_s
     if rows.empty or not bandwidth:
-        return NoChart("holds no operations of known bytes and FLOPs on a known GPU. See what vprof ops asks for.")
+        return NoChart(
+            "holds no operations of known bytes and FLOPs on a known GPU. Give a trace and the model's config.json."
+        )
     main = rows["phase"].iloc[0]
     drawn = rows[rows["phase"] == main].groupby("op")["ms"].sum().nlargest(len(SHAPES)).index
 

@@ -26,11 +26,17 @@ _TABLE_LIMITS = (
     "A table counts prompts' steps with the rest, and kernels that overlap each in full. It leaves out idle time, and "
     "does not show which projection a kernel runs. The trace that it was made from shows all of those."
 )
+
+
+def _calls(calls: float) -> str:
+    return f"{calls:,.1f}".removesuffix(".0")
+
+
 _TABLE_KERNELS = (
     Column("kernel", "kernel"),
     Column("op", "counted as"),
-    Column("calls", "calls a step", ",.1f"),
-    Column("mean_us", "us a call", figure),
+    Column("calls", "calls a step", _calls, minor=True),
+    Column("mean_us", "us a call", figure, minor=True),
     Column("ms", "ms a step", figure),
 )
 
@@ -45,7 +51,7 @@ def ops_view(ops: Ops) -> list[Block]:
 
 def phase_blocks(ops: Ops, phase: PhaseOps) -> list[Block]:
     is_tabled = ops.source == "kernel table"
-    opening = _table_opening(phase) if is_tabled else _opening(phase, ops.ranks)
+    opening = table_step_words(phase) if is_tabled else _opening(phase, ops.ranks)
     sentences = [
         *_wide_words(phase),
         *([_experts_words(phase.experts)] if phase.experts else []),
@@ -91,7 +97,7 @@ def _opening(phase: PhaseOps, ranks: int) -> str:
     return f"Over {steps}{size}, a step takes {milliseconds(phase.step_ms)}{where}.{named}"
 
 
-def _table_opening(phase: PhaseOps) -> str:
+def table_step_words(phase: PhaseOps) -> str:
     steps = (
         f"By its calls, the table holds {counted(phase.steps, 'step')}. Each" if phase.steps else "By the calls, a step"
     )
@@ -112,27 +118,23 @@ def _table(ops: Ops, phase: PhaseOps) -> Table:
     )
     columns = (
         Column("op", "op"),
-        Column("shape", "weight"),
-        Column("dtype", "type"),
-        Column("calls", "calls", _calls),
+        Column("shape", "weight", minor=True),
+        Column("dtype", "type", minor=True),
+        Column("calls", "calls", _calls, minor=True),
         Column("ms", "ms a step", figure),
         Column("share", "share", ".0%"),
-        Column("gb_per_s", "GB/s", lambda rate: "<" * (rate in bounds) + figure(rate)),
-        Column("of_bandwidth", f"of {ops.bandwidth_gb_s or 0:,.0f}", ".0%"),
-        Column("tflop_per_s", "TFLOP/s", figure),
-        Column("bound", "limit"),
+        Column("gb_per_s", "GB/s", lambda rate: "<" * (rate in bounds) + figure(rate), minor=True),
+        Column("of_bandwidth", f"of {ops.bandwidth_gb_s or 0:,.0f} GB/s", ".0%"),
+        Column("tflop_per_s", "TFLOP/s", figure, minor=True),
+        Column("bound", "limit", minor=True),
         Column("lost_ms", "lost ms", figure),
-        *([Column("kernel", "kernel")] if (frame["kind"] == "position").any() else []),
+        *([Column("kernel", "kernel", minor=True)] if (frame["kind"] == "position").any() else []),
     )
     return Table(frame, [column for column in columns if frame[column.key].notna().any()], _MOST_ROWS)
 
 
 def op_label(op: str) -> str:
     return _REST_LABELS.get(op, op)
-
-
-def _calls(calls: float) -> str:
-    return f"{calls:,.1f}".removesuffix(".0")
 
 
 def _wide_words(phase: PhaseOps) -> list[str]:
@@ -240,4 +242,4 @@ def ops_brief(phase: PhaseOps) -> list[Block]:
 
 def table_brief(ops: Ops) -> list[Block]:
     link = [Text(_all_reduce_words(ops.all_reduces, ops.ranks))] if ops.all_reduces else []
-    return [Text(_table_opening(ops.phases[0]), "strong"), *ops_brief(ops.phases[0]), *link]
+    return [*ops_brief(ops.phases[0]), *link]

@@ -4,14 +4,14 @@ from dataclasses import replace
 
 from vprof import thresholds
 from vprof.finding import Finding, gain_percent
-from vprof.loads.choice import has_had_more_requests
 from vprof.phrases import figure
 from vprof.run.loaded import LoadedRun
 from vprof.topics.ceiling.advice import Outlook
 from vprof.topics.ceiling.analysis import ceiling_of
 from vprof.topics.ceiling.findings import ceiling_finding
 from vprof.topics.gains import main_phase_gain
-from vprof.topics.plan.candidates import more_requests, smaller_weights, speculation, with_graphs
+from vprof.topics.plan.best import first_option, larger_batch
+from vprof.topics.plan.candidates import smaller_weights, speculation
 from vprof.topics.plan.expected import expected_of
 from vprof.topics.plan.planner import Planner, known_planner
 from vprof.topics.plan.result import Change, Outcome
@@ -74,18 +74,13 @@ def _with_the_outlook(planner: Planner, finding: Finding) -> Finding:
 
 
 def _outlook(planner: Planner) -> Outlook:
-    def option(changes: list[Change]) -> Outcome | None:
-        """The first of them, if it fits and has a rate."""
-        outcome = planner.option(with_graphs(planner.setup, changes)[0]) if changes else None
-        return outcome if outcome and outcome.fits is not False and outcome.gain_percent is not None else None
-
     setup, expected = planner.setup, expected_of(planner.run)
-    was_tried = has_had_more_requests([*planner.run.measured, *planner.run.logged], setup.batch * setup.holding.dp)
+    drafting = None if setup.draft_tokens else first_option(planner, speculation(setup))
     return Outlook(
         is_normal=expected is not None and expected.verdict in ("normal", "above"),
-        smaller_weights=_weights_words(option(smaller_weights(setup)[::-1])),
-        batching="" if was_tried else _batching_words(option(more_requests(setup))),
-        speculation=_speculation_words(option(speculation(setup)) if not setup.draft_tokens else None, planner),
+        smaller_weights=_weights_words(first_option(planner, smaller_weights(setup)[::-1])),
+        batching=_batching_words(larger_batch(planner)),
+        speculation=_speculation_words(drafting, planner),
     )
 
 
@@ -96,8 +91,9 @@ def _weights_words(outcome: Outcome | None) -> str:
 
 
 def _batching_words(outcome: Outcome | None) -> str:
-    if not outcome or (in_all := outcome.gain_in_all_percent or 0) < thresholds.WORTH_A_CHANGE_PERCENT:
+    if not outcome:
         return ""
+    in_all = outcome.gain_in_all_percent or 0
     if not (outcome.tokens_per_s and outcome.tokens_per_s_per_request):
         return f"With {outcome.label}, expect {signed_percent(in_all)} tokens/s in all, though less per request."
     return (

@@ -6,7 +6,7 @@ import pandas as pd
 
 from vprof import thresholds
 from vprof.phrases import capitalised, counted, figure
-from vprof.render.blocks import UNKNOWN, Block, Code, Column, Heading, Table, Text
+from vprof.render.blocks import UNKNOWN, Block, Column, Command, Heading, Table, Text
 from vprof.render.display import shows
 from vprof.topics.plan.changes import MOST_CHANGES
 from vprof.topics.plan.result import Expected, Outcome, Plan
@@ -42,7 +42,7 @@ def plan_opening(plan: Plan) -> list[Block]:
     now = plan.now
     blocks: list[Block] = [Text(_now_words(plan), "strong")]
     if now.flags:
-        blocks += [Text(" ".join(now.assumptions)), Code(f"vllm serve ... {now.flags}")]
+        blocks += [Text(" ".join(now.assumptions)), Command(f"vllm serve ... {now.flags}")]
     if plan.expected and plan.expected.verdict:
         blocks.append(Text(expected_words(plan.expected)))
     blocks += [Text(sentence, "warning") for sentence in plan.not_used]
@@ -64,7 +64,7 @@ def plan_details(plan: Plan) -> list[Block]:
         if outcome.fits is not False:
             sentences += [*outcome.assumptions, _break_even_words(outcome, plan.now)]
         blocks.append(Text(" ".join(filter(None, sentences))))
-        blocks += [Code(f"vllm serve ... {outcome.flags}")] if outcome.flags else []
+        blocks += [Command(f"vllm serve ... {outcome.flags}")] if outcome.flags else []
     assumptions = [*_memory_words(plan.now), *plan.assumptions]
     return [*blocks, Heading("Assumptions"), *(Text(f"- {sentence}", "muted") for sentence in assumptions)]
 
@@ -102,15 +102,19 @@ def _memory_words(now: Outcome) -> list[str]:
 def _table(plan: Plan) -> Table:
     """Under speculation of unknown yield a change has a step's time, but no rate."""
     fitting = [outcome for outcome in plan.outcomes if outcome.fits is not False]
-    columns = [Column("number", "", "d"), Column("label", "change"), Column("fit", "fits")]
+    columns = [
+        Column("number", "", "d"),
+        Column("label", "change"),
+        Column("fit", "fits", minor=len(fitting) == len(plan.outcomes)),
+    ]
     if any(not outcome.tokens_per_s for outcome in fitting):
-        columns += [Column("step_ms", "ms a step", figure), Column("range_ms", "range")]
+        columns += [Column("step_ms", "ms a step", figure), Column("range_ms", "range", minor=True)]
     if has_rates := not fitting or any(outcome.tokens_per_s for outcome in fitting):
-        columns += [Column("tokens_per_s_per_request", "per request", figure), Column("range", "range")]
+        columns += [Column("tokens_per_s_per_request", "per request", figure), Column("range", "range", minor=True)]
     columns.append(Column("gain_percent", "gain", signed_percent))
     if has_rates:
-        columns += [Column("tokens_per_s", "in all", figure), Column("range_in_all", "range")]
-    columns.append(Column("gain_in_all_percent", "gain" if has_rates else "in all", signed_percent))
+        columns += [Column("tokens_per_s", "in all", figure), Column("range_in_all", "range", minor=True)]
+    columns.append(Column("gain_in_all_percent", "gain" if has_rates else "in all", signed_percent, minor=has_rates))
     rows = [{"number": number, **_row(outcome)} for number, outcome in enumerate(plan.outcomes, 1)]
     return Table(pd.DataFrame(rows), columns, MOST_CHANGES)
 

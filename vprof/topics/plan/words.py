@@ -5,10 +5,10 @@ from vprof.topics.plan.result import Expected, Outcome
 from vprof.topics.rate import FROM_A_BENCHMARK, FROM_THE_METRICS
 
 _VERDICTS = {
-    "well below": "is well below that",
-    "a little below": "is a little below that",
+    "well below": "is well below normal",
+    "a little below": "is a little below normal",
     "normal": "is normal",
-    "above": "is better than that",
+    "above": "is better than normal",
 }
 
 
@@ -40,14 +40,14 @@ def measured_words(expected: Expected) -> str:
 
 def expected_words(expected: Expected) -> str:
     load = f" with {counted(expected.batch, 'request')} at once" if expected.batch > 1 else ""
-    text = f"A healthy deployment gives {healthy_words(expected)}{load}."
-    if expected.verdict:
-        measured = measured_words(expected).removesuffix(" tokens/s per request")
-        # Of these the plan takes the usual gap between tokens, which the headline does not.
-        if expected.batch > 1 and expected.measured_source in (FROM_A_BENCHMARK, FROM_THE_METRICS):
-            measured += ", without the pauses for prompts,"
-        text += f" The measured {measured} {_VERDICTS[expected.verdict]}."
-    return text
+    healthy = f"healthy deployment gives {healthy_words(expected)}{load}."
+    if not expected.verdict:
+        return f"A {healthy}"
+    measured = measured_words(expected).removesuffix(" tokens/s per request")
+    # Of these the plan takes the usual gap between tokens, which the headline does not.
+    if expected.batch > 1 and expected.measured_source in (FROM_A_BENCHMARK, FROM_THE_METRICS):
+        measured += ", without the pauses for prompts,"
+    return f"The measured {measured} {_VERDICTS[expected.verdict]}: a {healthy}"
 
 
 def assumed_words(expected: Expected) -> str:

@@ -4,12 +4,13 @@ from collections.abc import Sequence
 
 import pandas as pd
 
-from vprof.loads.choice import are_of_several_servers, offered
+from vprof.loads.choice import offered
 from vprof.phrases import capitalised, counted, figure, listed
 from vprof.render.blocks import Block, Column, Heading, Table, Text
 from vprof.render.display import shows
 from vprof.tables.load import Load
-from vprof.topics.requests.analysis import STATISTICS, Requests, load_notes
+from vprof.topics.rate import source_of
+from vprof.topics.requests.analysis import STATISTICS, Requests
 from vprof.topics.requests.words import (
     LATENCY_WORDS,
     in_reading_order,
@@ -24,20 +25,20 @@ _MOST_LOADS, _BRIEF_LOADS, _MOST_POSITIONS = 40, 8, 16
 _ROUNDING = 0.95
 _NAME = Column("load", "load")
 _RATES = (
-    Column("running", "decoding", figure),
-    Column("waiting", "waiting", figure),
+    Column("running", "decoding", figure, minor=True),
+    Column("waiting", "waiting", figure, minor=True),
     Column("tokens_per_s_per_request", "tokens/s each", figure),
     Column("tokens_per_s", "in all", figure),
     Column("ttft", "first token ms", figure),
-    Column("failed", "failed", ",.0f"),
+    Column("failed", "failed", ",.0f", minor=True),
 )
 _MORE = (
-    Column("requests", "requests", ",.0f"),
-    Column("prompt_tokens_per_s", "prompt tokens/s", figure),
+    Column("requests", "requests", ",.0f", minor=True),
+    Column("prompt_tokens_per_s", "prompt tokens/s", figure, minor=True),
     Column("prefill_tokens_per_s", "prefill tokens/s", figure),
-    Column("prefix_cache_hit_percent", "prefix hits %", ".1f"),
+    Column("prefix_cache_hit_percent", "prefix hits %", ".1f", minor=True),
     Column("kv_percent", "KV cache %", ".1f"),
-    Column("preemptions", "preempted", ",.0f"),
+    Column("preemptions", "preempted", ",.0f", minor=True),
     Column("lost", "lost to prompts", ".0%"),
 )
 _BUCKETS = "/metrics keeps histograms, so a percentile is known only to its bucket. The means are exact."
@@ -54,27 +55,22 @@ def requests_view(requests: Requests) -> list[Block]:
     return [*blocks, *_latency_table(loads), *_speculation(loads), *notes]
 
 
-def requests_brief(loads: Sequence[Load], main: Load | None) -> list[Block]:
-    """For the summary. `main` is the load that stands for the run."""
-    if not loads:
-        return []
-    shown = loads[0] if len(loads) == 1 else main
-    blocks: list[Block] = (
-        [Text(_rate_words(shown), "strong"), *_why_the_total_is_lower(shown), *_first_token_and_gaps(shown)]
-        if shown
-        else []
-    )
-    if len(loads) > 1 and are_of_several_servers(loads) and not shown:
-        blocks.append(Text("Results of one load differ too much to be one server's, so none stands for the run."))
-    if len(loads) > 1:
-        blocks += [
-            Text(f"{counted(len(loads), 'load')} were measured: see vprof requests.", "muted" if shown else "strong")
-        ]
-        blocks.append(_table(in_reading_order(loads), _RATES, _BRIEF_LOADS))
-    return blocks + [Text(note, "muted") for note in load_notes(list(loads))]
+def loads_brief(loads: Sequence[Load]) -> list[Block]:
+    """For the summary, where there are several."""
+    opening = Text(f"{counted(len(loads), 'load')} were measured: see vprof requests.", "muted")
+    return [opening, _table(in_reading_order(loads), _RATES, _BRIEF_LOADS)]
 
 
-def _rate_words(load: Load) -> str:
+def load_rate_words(load: Load) -> str:
+    """For the summary, which has named the files."""
+    return _rate_words(load, source_of(load))
+
+
+def waits_brief(load: Load) -> list[Block]:
+    return [*_why_the_total_is_lower(load), *_first_token_and_gaps(load)]
+
+
+def _rate_words(load: Load, source: str) -> str:
     each, in_all = load.tokens_per_s_per_request, load.tokens_per_s
     rates = streaming_words(each, in_all) if each or in_all else "No rate of decoding"
     if load.failed and not (load.requests or each or in_all):
@@ -82,7 +78,7 @@ def _rate_words(load: Load) -> str:
     if load.running and not (load.is_a_benchmark and offered(load)) and load.kind != "log":
         rates += f", with {figure(load.running)} decoding at once"
         rates += f" and {load.waiting:,.0f} waiting" if (load.waiting or 0) >= 1 else ""
-    where = f"{load.label} ({asked})" if (asked := load_words(load)) else load.label
+    where = f"{source} ({asked})" if (asked := load_words(load)) else source
     return f"{rates}, from {where}."
 
 
@@ -110,7 +106,7 @@ def _first_token_and_gaps(load: Load) -> list[Block]:
 def _one_load(load: Load) -> list[Block]:
     sentences = (_requests_words(load), _prompts_words(load), _cache_words(load), _gaps_words(load))
     return [
-        Text(_rate_words(load), "strong"),
+        Text(_rate_words(load, load.label), "strong"),
         *_why_the_total_is_lower(load),
         *(Text(sentence) for sentence in sentences if sentence),
     ]
@@ -197,7 +193,7 @@ def _latency_table(loads: Sequence[Load]) -> list[Block]:
     columns = [
         Column("what", "ms"),
         *[_NAME] * (len(loads) > 1),
-        *(Column(name, name, None if as_text else figure) for name in known),
+        *(Column(name, name, None if as_text else figure, minor=name not in ("mean", "p99")) for name in known),
     ]
     return [Table(frame, columns, 3 * _MOST_LOADS)] if rows else []
 

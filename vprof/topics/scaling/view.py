@@ -1,12 +1,14 @@
 """Speed-up by tensor-parallel size, and where the shortfall goes."""
 
+from collections.abc import Sequence
+
 import pandas as pd
 
 from vprof.catalog.roles import ROW_LABELS
-from vprof.phrases import figure, listed, milliseconds
+from vprof.phrases import figure, listed, milliseconds, signed
 from vprof.render.blocks import SIMULATED, Block, Column, Heading, Table, Text
 from vprof.render.display import shows
-from vprof.render.section import Section
+from vprof.render.section import ANSWER, Section
 from vprof.topics.plan.describe import LINK_WORDS
 from vprof.topics.scaling.analysis import Scaling
 from vprof.topics.scaling.charts import shortfall_chart, speedup_chart
@@ -15,21 +17,21 @@ _SMALLEST_MS = 0.0005
 _MOST_OPS = 8
 _RUNS = (
     Column("tp", "TP", "d"),
-    Column("batch", "batch", ","),
+    Column("batch", "batch", ",", minor=True),
     Column("tokens_per_s", "tokens/s", figure),
     Column("step_ms", "ms a step", figure),
     Column("speedup", "speed-up", ".2f"),
-    Column("speedup_error", "+/-", ".2f"),
-    Column("speedup_low", "unprofiled from", ".2f"),
-    Column("speedup_high", "to", ".2f"),
+    Column("speedup_error", "+/-", ".2f", minor=True),
+    Column("speedup_low", "unprofiled from", ".2f", minor=True),
+    Column("speedup_high", "to", ".2f", minor=True),
     Column("efficiency", "efficiency", ".0%"),
-    Column("run", "run"),
+    Column("run", "run", minor=True),
 )
 _SHORTFALL = (
     Column("row", "budget row"),
     Column("ms", "ms", figure),
     Column("ideal_ms", "ideal ms", figure),
-    Column("lost_ms", "lost ms", "+,.3f"),
+    Column("lost_ms", "lost ms", signed(figure)),
 )
 
 
@@ -38,10 +40,12 @@ def scaling_view(scaling: Scaling) -> list[Block]:
     return [*_opening(scaling), *_details(scaling)]
 
 
-def scaling_section(scaling: Scaling) -> Section:
-    return Section(
-        "Scaling", [*_opening(scaling), speedup_chart(scaling), shortfall_chart(scaling), *_details(scaling)]
-    )
+def scaling_sections(scaling: Scaling, next_step: Sequence[Block]) -> list[Section]:
+    """`next_step` is the largest run's."""
+    return [
+        Section(ANSWER, [*_opening(scaling), *next_step]),
+        Section("Scaling", [speedup_chart(scaling), shortfall_chart(scaling), *_details(scaling)]),
+    ]
 
 
 def _opening(scaling: Scaling) -> list[Block]:
@@ -54,14 +58,14 @@ def _opening(scaling: Scaling) -> list[Block]:
         f" the ideal.{reason}"
     )
     if pd.isna(last["speedup_low"]):
-        return [*blocks, Text(verdict, "strong")]
+        return [Text(verdict, "strong"), *blocks]
     ideal = last["tp"] / base["tp"]
     unprofiled = (
         f"The profiler slowed the host. Without it, TP {last['tp']} is anything from {last['speedup_low']:.2f} to"
         f" {last['speedup_high']:.2f} times as fast: {last['speedup_low'] / ideal:.0%} to"
         f" {last['speedup_high'] / ideal:.0%} of the ideal. Benchmarks of runs with no profiler would settle it."
     )
-    return [*blocks, Text(f"As traced, {verdict}"), Text(unprofiled, "strong")]
+    return [Text(unprofiled, "strong"), Text(f"As traced, {verdict}"), *blocks]
 
 
 def _details(scaling: Scaling) -> list[Block]:

@@ -12,8 +12,10 @@ _BRIEF_BATCHES = 3
 
 
 def serving_brief(serving: Serving) -> list[Block]:
-    if not serving.busy_windows:
-        return []
+    return [Text(serving_words(serving), "strong")] if serving.busy_windows else []
+
+
+def serving_words(serving: Serving) -> str:
     commonest = serving.by_batch.nlargest(_BRIEF_BATCHES, "windows").sort_values("requests")
     rates = [
         f"{figure(row.tokens_per_s)} tokens/s for one request"
@@ -22,12 +24,14 @@ def serving_brief(serving: Serving) -> list[Block]:
         f"({figure(row.tokens_per_s)} in all)"
         for row in commonest.itertuples()
     ]
-    text = listed(rates) or (
-        f"{figure(serving.mean_tokens_per_s or 0)} tokens/s on average while busy. No window shows steady decoding, so "
-        "this includes prefill and changing load"
-    )
+    text = f"{listed(rates)}, from the log."
+    if not rates:
+        text = (
+            f"{figure(serving.mean_tokens_per_s or 0)} tokens/s in all on average while busy, from the log. No window "
+            "shows steady decoding, so this includes prefill and changing load."
+        )
     each = f" The figures are for each of {serving.engines} data-parallel engines." if serving.engines > 1 else ""
-    return [Text(f"Serving, from the log: {text}.{each}", "strong")]
+    return text + each
 
 
 @shows(Serving)
@@ -40,8 +44,8 @@ def serving_details(serving: Serving) -> list[Block]:
     if serving.steady_windows:
         columns = [
             Column("requests", "requests", ",.0f"),
-            Column("tokens_per_s", "tokens/s", ",.1f"),
-            Column("tokens_per_s_per_request", "per request", ",.1f"),
+            Column("tokens_per_s", "tokens/s in all", figure),
+            Column("tokens_per_s_per_request", "per request", figure),
             Column("windows", "windows", ",.0f"),
         ]
         used = f"{serving.steady_windows:,} of {counted(serving.busy_windows, 'busy window')}"
@@ -57,9 +61,9 @@ def serving_details(serving: Serving) -> list[Block]:
     if serving.jit_stalls:
         columns = [
             Column("kernel", "compiled while serving"),
-            Column("compiler", "by"),
+            Column("compiler", "by", minor=True),
             Column("seconds", "seconds", ",.0f"),
-            Column("line", "at"),
+            Column("line", "at", minor=True),
         ]
         rows = [vars(stall) | {"line": place(stall.line)} for stall in serving.jit_stalls]
         blocks.append(Table(pd.DataFrame(rows), columns))

@@ -4,7 +4,7 @@ from vprof.finding import Finding
 from vprof.render.section import Section
 from vprof.run.loaded import LoadedRun
 from vprof.topics.startup.analysis import holds_a_start, startup_of
-from vprof.topics.startup.charts import startup_chart
+from vprof.topics.startup.explorer import start_timeline
 from vprof.topics.startup.failures import failures
 from vprof.topics.startup.findings import slow_phases
 from vprof.topics.startup.serving_badly import server_stalled, time_limit
@@ -30,8 +30,8 @@ def _sections(run: LoadedRun) -> list[Section]:
     startup = startup_of(run)
     if len(startup.starts) == 1:
         (start,) = startup.starts
-        return [Section("Startup", [*start_opening(start), startup_chart(startup), *start_details(startup, start)])]
-    return [Section("Startup", [startup_chart(startup), *startup_view(startup)])] if startup.starts else []
+        return [Section("Startup", [*start_opening(start), start_timeline(run), *start_details(startup, start)])]
+    return [Section("Startup", [start_timeline(run), *startup_view(startup)])] if startup.starts else []
 
 
 TOPIC = Topic(

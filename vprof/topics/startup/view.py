@@ -7,7 +7,7 @@ import pandas as pd
 from vprof.catalog.startup_phases import PHASE_WORDS
 from vprof.log.quote import place
 from vprof.log.stories import error_shape
-from vprof.phrases import byte_size, capitalised, counted, duration, figure, listed, shortened
+from vprof.phrases import byte_size, capitalised, counted, duration, figure, listed, seconds, shortened
 from vprof.render.blocks import Bar, Bars, Block, Code, Column, Heading, Table, Text
 from vprof.render.display import shows
 from vprof.topics.startup.result import Start, Startup
@@ -20,11 +20,12 @@ _MOST_IN_FULL = 5
 _LONGEST_OUTER_ERROR = 240
 
 
-def startup_brief(startup: Startup) -> list[Block]:
-    if not startup.starts:
-        return []
-    start = startup.main or startup.starts[-1]
-    blocks: list[Block] = [Text(f"Startup: {_headline(start, startup)}", "strong")]
+def startup_words(startup: Startup) -> str:
+    return f"Startup: {_headline(startup.main or startup.starts[-1], startup)}"
+
+
+def largest_phases(startup: Startup) -> list[Block]:
+    start, blocks = startup.main or startup.starts[-1], list[Block]()
     if bars := _bars(startup, start):
         blocks.append(Bars(sorted(bars, key=lambda bar: -bar.share)[:_LARGEST_PHASES]))
     if (last := startup.starts[-1]) is not start:
@@ -80,8 +81,8 @@ def _overview(startup: Startup) -> Table:
     columns = [
         Column("start", "start", "d"),
         Column("outcome", "outcome"),
-        Column("seconds", "seconds", ",.0f"),
-        Column("stopped", "stopped in"),
+        Column("seconds", "seconds", seconds),
+        Column("stopped", "stopped in", minor=True),
         Column("cause", "cause"),
     ]
     return Table(pd.DataFrame(rows, columns=[column.key for column in columns]), columns)
@@ -122,7 +123,7 @@ def start_details(startup: Startup, start: Start) -> Iterator[Block]:
         columns = [
             Column("phase", "during"),
             Column("activity", "the trace shows"),
-            Column("seconds", "seconds", ",.1f"),
+            Column("seconds", "seconds", seconds),
             Column("bytes", "moved", byte_size),
         ]
         yield Table(pd.DataFrame(rows, columns=[column.key for column in columns]), columns)
@@ -137,7 +138,7 @@ def _bars(startup: Startup, start: Start) -> list[Bar]:
     }
     phases = startup.phases
     return [
-        Bar(row.phase, PHASE_WORDS[row.phase], f"{row.seconds:,.1f} s", row.share, notes.get(row.phase, ""))
+        Bar(row.phase, PHASE_WORDS[row.phase], f"{seconds(row.seconds)} s", row.share, notes.get(row.phase, ""))
         for row in phases[phases["start"] == start.number].itertuples()
         if row.seconds >= _LEAST_SHOWN_S
     ]
@@ -151,9 +152,9 @@ def _ranks(start: Start) -> Iterator[Block]:
     yield Text(f"The slowest to load was {slowest.name}." if slowest else "No rank was clearly slower to load.")
     columns = [
         Column("name", "process"),
-        Column("weights_s", "reading s", ",.1f"),
-        Column("loading_s", "loading in all s", ",.1f"),
-        Column("weights_gib", "GiB", ",.1f"),
+        Column("weights_s", "reading s", seconds),
+        Column("loading_s", "loading in all s", seconds),
+        Column("weights_gib", "GiB", figure),
     ]
     yield Table(pd.DataFrame([vars(process) for process in loaders]), columns)
 
@@ -165,12 +166,17 @@ def _gaps(start: Start) -> Iterator[Block]:
         yield Text(f"Silent for {duration(gap.seconds)}{during(gap.during)}.{left} The lines on either side:")
         yield Code("\n".join(shortened(f"{q.file}:{q.line}  {q.text}", 200) for q in (gap.before, gap.after)))
     if len(gaps) > _MOST_GAPS:
-        yield Text("The shorter silences are in --json.", "muted")
+        yield Text("The shorter silences are left out. With --json all are listed.", "muted")
 
 
 def _last_lines(start: Start) -> Iterator[Block]:
     upcoming = f"Next should come {PHASE_WORDS[start.next_phase]}. " if start.next_phase else ""
     yield Text(f"{upcoming}Each process's last line:")
     rows = [(p.name, p.last_line_s, p.last_line.line, p.last_line.text) for p in start.processes if p.last_line]
-    columns = [Column("name", "process"), Column("at", "at s", ",.0f"), Column("line", "line", "d"), Column("text", "")]
+    columns = [
+        Column("name", "process"),
+        Column("at", "at s", ",.0f"),
+        Column("line", "line", "d", minor=True),
+        Column("text", ""),
+    ]
     yield Table(pd.DataFrame(rows, columns=[column.key for column in columns]), columns)

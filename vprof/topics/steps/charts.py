@@ -111,7 +111,7 @@ def timeline_charts(typical: TypicalStep | None) -> Sequence[Chart | NoChart]:
 
     what = "The capture" if stretch.step is None else f"Step {stretch.step:,}, of median length,"
     reading = f"{what} from left to right, coloured by what each GPU was doing."
-    reading += " The ranks are on one clock." * (len(names) > 1) + _caveats(typical)
+    reading += typical.clock_words + first_of(MOST_LANES, len(stretch.ranks), "ranks")
     reading += f" It is sampled at {MOST_SLICES:,} instants." * typical.sampled
     title = "The capture in time" if stretch.step is None else f"One typical {step_noun(stretch.phase)}"
     whole = between((stretch.start_ns - origin_ns) / 1e6, (max(stretch.end_ns, stretch.start_ns + 1) - origin_ns) / 1e6)
@@ -124,12 +124,3 @@ def timeline_charts(typical: TypicalStep | None) -> Sequence[Chart | NoChart]:
             reading += " Ranks that reach a collective early wait there; the last does not."
         charts.append(replace(between(low_ms, high_ms), title="Close-up", reading=reading))
     return charts
-
-
-def _caveats(typical: TypicalStep) -> str:
-    took_part, words = len(typical.stretch.ranks), ""
-    if not typical.clocks_fitted:
-        words += " No collectives were matched to set it by, so it is only as good as the hosts' own clocks."
-    if took_part < typical.ranks_in_run:
-        words += " Ranks that took no part in it are left out."
-    return words + first_of(MOST_LANES, took_part, "ranks")

@@ -12,6 +12,7 @@ from vprof.render.chart import MOST_LANES
 from vprof.run.loaded import LoadedRun
 from vprof.tables.events import Events
 from vprof.trace.comm.matching import UNSPLIT
+from vprof.trace.phases import Phase
 from vprof.trace.rank.timeline import OP_ROLES, Timeline
 from vprof.trace.run_trace import RunTrace
 
@@ -34,9 +35,8 @@ class TypicalStep:
     stretch: Stretch
     slices: dict[int | None, pd.DataFrame]  # by rank, of as many ranks as a chart has room for
     sampled: bool
-    ranks_in_run: int
     collectives_matched: bool
-    clocks_fitted: bool  # else the ranks lie only as well together as their hosts' clocks agree
+    clock_words: str
 
 
 def typical_step(run: LoadedRun) -> TypicalStep | None:
@@ -54,7 +54,28 @@ def typical_step(run: LoadedRun) -> TypicalStep | None:
         slices[process.rank], thinned = _rank_slices(trace, index, run.trace_files.events(process), stretch)
         sampled |= thinned
     matched = any(peers.any() for peers in trace.matching.peers)
-    return TypicalStep(stretch, slices, sampled, len(trace.ranks), matched, _clocks_fitted(trace, stretch.ranks))
+    return TypicalStep(stretch, slices, sampled, matched, clock_words(trace, stretch))
+
+
+def clock_words(trace: RunTrace, stretch: Stretch) -> str:
+    """Sentences, each after a space, on how well the ranks' lanes lie together."""
+    words = " The ranks are on one clock." * (len(stretch.ranks) > 1)
+    if not _clocks_fitted(trace, stretch.ranks):
+        words += " No collectives were matched to set it by, so it is only as good as the hosts' own clocks."
+    return words + " Ranks that took no part in it are left out." * (len(stretch.ranks) < len(trace.ranks))
+
+
+def median_step(trace: RunTrace, phase: Phase) -> int:
+    """Of the steady steps at the commonest batch."""
+    steps = trace.steady_steps(phase.name)
+    usual = steps[steps["requests"] == phase.batch] if phase.batch else steps
+    return int(usual["ms"].sort_values(kind="stable").index[(len(usual) - 1) // 2])
+
+
+def step_stretch(trace: RunTrace, step: int) -> Stretch:
+    rows = trace.by_rank[trace.by_rank["step"] == step]
+    ranks = [index for index, numbers in enumerate(trace.step_numbers) if step in numbers]
+    return Stretch(step, trace.steps["phase"][step], int(rows["start_ns"].min()), int(rows["end_ns"].max()), ranks)
 
 
 def _clocks_fitted(trace: RunTrace, ranks: list[int]) -> bool:
@@ -64,16 +85,10 @@ def _clocks_fitted(trace: RunTrace, ranks: list[int]) -> bool:
 
 
 def _typical_stretch(trace: RunTrace) -> Stretch | None:
-    """The main phase's median steady step, at its commonest batch."""
     if (phase := trace.main_phase) and phase.damaged_steps and not phase.budget_ms:
         return None  # lost records would be drawn as idle time
     if phase:
-        steps = trace.steady_steps(phase.name)
-        usual = steps[steps["requests"] == phase.batch] if phase.batch else steps
-        step = int(usual["ms"].sort_values(kind="stable").index[(len(usual) - 1) // 2])
-        rows = trace.by_rank[trace.by_rank["step"] == step]
-        ranks = [index for index, numbers in enumerate(trace.step_numbers) if step in numbers]
-        return Stretch(step, phase.name, int(rows["start_ns"].min()), int(rows["end_ns"].max()), ranks)
+        return step_stretch(trace, median_step(trace, phase))
     ranks = [index for index, table in enumerate(trace.tables) if table.span_ns]
     if not ranks:
         return None

@@ -11,6 +11,7 @@ from vprof.topics.steps.words import (
     host_words,
     steps_words,
     verdict_words,
+    why_left_out,
 )
 from vprof.trace.phases import Phase
 
@@ -31,10 +32,10 @@ def phase_view(phase: Phase) -> list[Block]:
     return [Text(verdict_words(phase), "strong"), *budget_bars(phase), *batch_table(phase)]
 
 
-def phase_in_full(phase: Phase, in_the_verdict: bool = False) -> list[Block]:
-    """`in_the_verdict`: the page has given its rate and its bars already."""
+def phase_in_full(phase: Phase, in_the_overview: bool = False) -> list[Block]:
+    """`in_the_overview`: the page has given its rate and its bars already."""
     blocks: list[Block] = [Heading(steps_words(phase) + (" of unknown phase" if phase.name == "unknown" else ""))]
-    if not in_the_verdict:
+    if not in_the_overview:
         blocks.append(Text(verdict_words(phase), "strong"))
     if phase.step_ms and phase.spread_ms is not None:
         median, spread = milliseconds(phase.step_ms), milliseconds(phase.spread_ms)
@@ -43,9 +44,8 @@ def phase_in_full(phase: Phase, in_the_verdict: bool = False) -> list[Block]:
     if waits_for_host and phase.gpu_bound_tokens_per_s:
         rate = figure(phase.gpu_bound_tokens_per_s)
         blocks.append(Text(f"If the host kept up: {rate} tokens/s in all. Tokens from {phase.tokens_source}."))
-    if not in_the_verdict:
-        blocks += budget_bars(phase)
-    blocks += batch_table(phase)
+    if not in_the_overview:
+        blocks += [*budget_bars(phase), *batch_table(phase)]
     if doing := host_words(phase.host_activity, phase.budget_ms.get("idle_host", 0), phase.share("idle_host")):
         blocks.append(Text(doing))
     return blocks
@@ -55,13 +55,6 @@ def phase_in_full(phase: Phase, in_the_verdict: bool = False) -> list[Block]:
 def steps_view(steps: Steps) -> list[Block]:
     if steps.steps.empty:
         return [Text("No steps were found.", "strong")]
-    frame = steps.steps
-    note = (
-        ("stall: " + frame["stall"].dropna())
-        .reindex(frame.index)
-        .fillna("damaged: " + frame["damage"].dropna())
-        .fillna("last or incomplete")
-        .mask(frame["steady"], "")
-    )
-    listing: list[Block] = [Heading(f"Steps, from {steps.source}"), Table(frame.assign(note=note), _STEPS, limit=40)]
+    frame = steps.steps.assign(note=why_left_out(steps.steps))
+    listing: list[Block] = [Heading(f"Steps, from {steps.source}"), Table(frame, _STEPS, limit=40)]
     return [*(block for phase in steps.phases.values() if phase for block in phase_in_full(phase)), *listing]

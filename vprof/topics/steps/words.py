@@ -11,7 +11,7 @@ _MOST_ACTIVITIES = 5
 _SKEWED = 0.05
 _BY_BATCH = (
     Column("requests", "batch", ","),
-    Column("steps", "steps", ","),
+    Column("steps", "steps", ",", minor=True),
     Column("mean_step_ms", "ms a step", figure),
     Column("tokens_per_s", "tokens/s of the batch", figure),
     Column("tokens_per_s_per_request", "per request", figure),
@@ -62,6 +62,17 @@ def host_words(activity: pd.DataFrame, idle_ms: float, idle_share: float) -> str
         return None
     doing = listed(f"{row.activity} ({milliseconds(row.ms)})" for row in activity.head(_MOST_ACTIVITIES).itertuples())
     return f"Of the {milliseconds(idle_ms)} for which the GPU waits for it, the CPU spends most on {doing}."
+
+
+def why_left_out(steps: pd.DataFrame) -> pd.Series:
+    """Of the rates, for each step. It is empty for a steady one."""
+    return (
+        ("stall: " + steps["stall"].dropna())
+        .reindex(steps.index)
+        .fillna("damaged: " + steps["damage"].dropna())
+        .fillna("last or incomplete")
+        .mask(steps["steady"], "")
+    )
 
 
 def budget_bars(phase: Phase) -> list[Block]:

@@ -38,6 +38,9 @@ from vprof.topics.startup.analysis import holds_a_start, startup_of
 from vprof.topics.startup.result import Start, Startup
 from vprof.topics.steps.analysis import steps_of
 from vprof.topics.steps.large_rows import large_row_notes
+from vprof.topics.summary.conclusion import Conclusion, conclusion_of
+from vprof.topics.summary.measured import shown_load, timed_loads
+from vprof.topics.summary.what_ran import what_ran
 from vprof.topics.together import findings_of
 from vprof.trace.phases import Phase
 from vprof.trace.profiler_cost import ProfilerCost
@@ -70,6 +73,7 @@ class Benchmark:
 class Summary(Result):
     schema: int
     simulated: bool
+    answer: Conclusion
     engine: str | None  # that the trace shows
     deployment: Deployment
     rate: Rate | None  # the headline
@@ -94,6 +98,7 @@ class Summary(Result):
     loads: list[Load]  # of the benchmarks that time requests, and of /metrics
     notes: list[str]  # what the figures do and do not cover
     findings: list[Finding]
+    what_ran: dict[str, str] = field(metadata=NOT_IN_JSON)
     kernels: Kernels | KernelShares | None = field(metadata=NOT_IN_JSON)
     startup: Startup | None = field(metadata=NOT_IN_JSON)
     main_load: Load | None = field(metadata=NOT_IN_JSON)  # of those, the one that stands for the run
@@ -109,7 +114,8 @@ def summary_of(run: LoadedRun) -> Summary:
     accepted, findings = trace.steps["accepted"], findings_of(run)
     return Summary(
         schema=SCHEMA,
-        simulated=trace.simulated,
+        simulated=run.simulated,
+        answer=conclusion_of(run),
         engine=deployment.engine if deployment.sources.get("engine") in (Origin.TRACE, Origin.PLUGIN) else None,
         deployment=deployment,
         rate=rate_of(run),
@@ -131,7 +137,7 @@ def summary_of(run: LoadedRun) -> Summary:
         starts=() if run.sifted.log_is_foreign else startup.starts,
         serving=run.log.serving,
         benchmarks=[Benchmark.of(bench) for bench in run.documents.benches],
-        loads=[load for load in run.measured if load.is_of_requests],
+        loads=timed_loads(run),
         notes=[
             *_trace_notes(trace, bool(run.options.window)),
             *_load_notes(run),
@@ -142,9 +148,10 @@ def summary_of(run: LoadedRun) -> Summary:
             *_ceiling_notes(run),
         ],
         findings=findings,
+        what_ran=what_ran(run),
         kernels=kernels if holds_kernels(run) else None,
         startup=startup if holds_a_start(run) and not run.sifted.log_is_foreign else None,
-        main_load=measured_load(run),
+        main_load=shown_load(run),
         links=run.documents.links,
         main_ops=main_phase_ops(run) if usable_model(run) else None,
     )
@@ -185,7 +192,7 @@ def _trace_notes(trace: RunTrace, windowed: bool) -> list[str]:
     if not windowed and (first_s := trace.steps["start_ns"].min() / 1e9) >= thresholds.LONG_PRELUDE_S:
         notes.append(
             f"The first {first_s:,.1f} s, such as a server's start, hold no steps and are in no rate. To leave them out"
-            f" of vprof kernels and vprof comm too, pass --window {math.floor(100 * first_s - 1) / 100}:"
+            f" of the totals by kernel and collective too, pass --window {math.floor(100 * first_s - 1) / 100}:"
         )
     if len(trace.steps):
         notes += [*_pipeline_notes(trace), *_replica_notes(trace)]

@@ -41,14 +41,14 @@ def op_frames(
         launch_ns=pd.arrays.IntegerArray(timeline.launch + shift_ns, no_call),
         nvtx=_named(look_up(events.ranges["name"].to_numpy(), enclosing, -1), events.names),
         shapes=_named(shapes, events.names),
-        **_layers_and_ops(timeline, steps.step_of, named),
+        **layer_and_op_columns(timeline, steps.step_of, named),
     )
     return {
         name: ops.loc[kept & np.isin(timeline.kind, kinds), columns] for name, (kinds, columns) in _OP_FRAMES.items()
     }
 
 
-def _layers_and_ops(timeline: Timeline, step_of: Array, named: pd.DataFrame | None) -> dict[str, Any]:
+def layer_and_op_columns(timeline: Timeline, step_of: Array, named: pd.DataFrame | None) -> dict[str, Any]:
     """A helper has no op. It is in the layer of the model kernel before it, if the one after it is in a layer too."""
     layer, op = np.full(len(timeline), NO_LAYER), np.full(len(timeline), -1)
     op_names = pd.Index([], dtype=object)

@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from statistics import mode
 
 import numpy as np
 import pandas as pd
@@ -15,6 +16,7 @@ from vprof.phrases import shortened
 from vprof.trace.rank.timeline import Timeline, innermost_name
 
 _HOST_SAMPLES = 4_000
+_SAMPLE_EVERY_NS, _MOST_SAMPLES_OF_A_WAIT = 20_000, 51
 _LONGEST_NAME = 48
 _IN_THE_MODEL = "Python in the model runner"
 _OUTSIDE_ANY_RANGE = "Python outside any range"
@@ -45,6 +47,17 @@ def host_activity(timeline: Timeline, steps: pd.DataFrame) -> pd.DataFrame:
         groups = steps["phase_group"].to_numpy()[step[sampled]].tolist()
         rows += [(*key, samples * sample_ns) for key, samples in Counter(zip(groups, activities, strict=True)).items()]
     return pd.DataFrame(rows, columns=["phase_group", "activity", "ns"]).astype({"phase_group": int, "ns": float})
+
+
+def doing_in_waits(timeline: Timeline, waits: Array) -> list[str]:
+    """For these of `timeline.host_waits`, what the host was mostly in. A longer wait is sampled at more instants."""
+    start, end, call = (values[waits] for values in timeline.host_waits)
+    samples = np.clip((end - start) // _SAMPLE_EVERY_NS, 1, _MOST_SAMPLES_OF_A_WAIT)
+    wait, first_sample = np.repeat(np.arange(len(waits)), samples), np.cumsum(samples) - samples
+    share = (np.arange(len(wait)) - first_sample[wait] + 0.5) / samples[wait]
+    instants = start[wait] + (share * (end - start)[wait]).astype(np.int64)
+    activities = _doing(timeline, instants, timeline.events.calls["thread"].to_numpy()[call[wait]]) if len(wait) else []
+    return [mode(activities[first : first + count]) for first, count in zip(first_sample, samples, strict=True)]
 
 
 def _doing(timeline: Timeline, times: Array, threads: Array) -> list[str]:

@@ -1,0 +1,161 @@
+"""The answer, whatever the inputs: the rate or the failure, whether that is normal, and what to do first."""
+
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from vprof.catalog.roles import ROW_LABELS
+from vprof.finding import Finding
+from vprof.loads.choice import are_of_several_servers
+from vprof.phrases import first_sentence, listed
+from vprof.run.loaded import LoadedRun, once_per_run
+from vprof.topics.capture.profiler import profiler_overhead
+from vprof.topics.ceiling.analysis import ceiling_or_need, known_ceiling
+from vprof.topics.ceiling.view import limit_words
+from vprof.topics.inputs.findings import ceiling_refusal
+from vprof.topics.kernels.analysis import shares_of
+from vprof.topics.moe.analysis import moe_of
+from vprof.topics.moe.load_view import experts_words
+from vprof.topics.plan.expected import expected_of
+from vprof.topics.plan.words import assumed_words, expected_words
+from vprof.topics.rate import FROM_THE_TRACE, rate_of
+from vprof.topics.startup.analysis import holds_a_start, startup_of
+from vprof.topics.startup.view import startup_words
+from vprof.topics.summary.measured import link_words, speed_words, timed_loads
+from vprof.topics.summary.next_step import (
+    NextStep,
+    plain_step,
+    planned_step,
+    step_for_the_rate,
+    step_for_the_start,
+    step_without_a_rate,
+)
+from vprof.topics.together import findings_of
+
+About = Literal["failure", "rate", "start", "capture", "prediction", "other"]
+
+_NOTHING_IN_THE_LOG = (
+    "The log has lines of vLLM's, but no start, no failure and no throughput under load. Give it from its first line, "
+    "stdout and stderr together, after the server has answered some requests."
+)
+# The faults that may be why a trace gives no rate, the most telling first.
+_WHY_NO_RATE = ("no-gpu-work", "graph-capture", "kernels-lost", "steps-damaged", "no-steps", "graphs-not-traced")
+_LARGEST_ROLES = 2
+
+
+@dataclass(frozen=True)
+class Conclusion:
+    about: About
+    text: str
+    next_step: NextStep | None = None  # None if the text itself asks for something
+    is_normal: bool | None = None  # of a rate, where a prediction can tell
+    comparison: str | None = None  # whether it is normal, in words
+
+
+@once_per_run
+def conclusion_of(run: LoadedRun) -> Conclusion:
+    """The first of these that the inputs allow."""
+    for conclude in (_failure, _lost_trace, _rate, _start, _void_capture, _prediction, _part_of_a_run):
+        if conclusion := conclude(run):
+            return conclusion
+    if finding := next(iter(findings_of(run)), None):
+        return _told_by(finding, "capture" if finding.kind == "capture" else "other")
+    need = ceiling_or_need(run)
+    return Conclusion("other", need if isinstance(need, str) and not run.log.files else _NOTHING_IN_THE_LOG)
+
+
+def _told_by(finding: Finding, about: About) -> Conclusion:
+    opening, rest = first_sentence(finding.text)
+    return Conclusion(about, opening, replace(NextStep.of(finding), text=rest, goes_on=True))
+
+
+def _failure(run: LoadedRun) -> Conclusion | None:
+    failure = next((finding for finding in findings_of(run) if finding.kind == "failure"), None)
+    return _told_by(failure, "failure") if failure else None
+
+
+def _lost_trace(run: LoadedRun) -> Conclusion | None:
+    """Someone who gave only a trace that lost its kernels is not asking what the log inside it says."""
+    has_more = run.inputs.documents.logs or run.measured or run.given_rate or run.trace.main_phase
+    lost = next((finding for finding in findings_of(run) if finding.id == "kernels-lost"), None)
+    return _told_by(lost, "capture") if lost and not has_more else None
+
+
+def _rate(run: LoadedRun) -> Conclusion | None:
+    if not (text := speed_words(run)):
+        return None
+    rate = rate_of(run)
+    if run.has_trace and (not rate or rate.source == FROM_THE_TRACE) and profiler_overhead(run):
+        text += " The profiler slowed it."
+    step, (is_normal, comparison) = step_for_the_rate(run), _is_it_normal(run)
+    if step.source and step.source.kind == "startup":
+        comparison += f" {startup_words(startup_of(run))}"
+    if step.finding == "below-expected":  # its first sentence is the comparison
+        step = replace(step, text=first_sentence(step.text)[1])
+    if rate and rate.prompt_steps and is_normal is not None:
+        comparison = f"In pure decode, {comparison[0].lower()}{comparison[1:]}"
+    return Conclusion("rate", text, step, is_normal, comparison)
+
+
+def _is_it_normal(run: LoadedRun) -> tuple[bool | None, str]:
+    expected, ceiling, unknown = expected_of(run), ceiling_or_need(run), "Whether that is normal is unknown"
+    if not isinstance(ceiling, str) and ceiling.mismatch:
+        return None, f"{unknown}, as it does not fit what vprof assumes of the model and the GPU."
+    if expected:
+        words = f"{expected_words(expected)} {assumed_words(expected)}".strip()
+        if expected.verdict:
+            return expected.verdict in ("normal", "above"), words
+        return None, f"{unknown}: that needs the rate of decoding with no profiler, as --rate. {words}"
+    if not isinstance(ceiling, str):
+        lack = "" if run.model else " without the model's config.json"
+        return None, f"{unknown}{lack}. {limit_words(ceiling)}"
+    if ceiling_refusal(run) and (run.model or run.given.models):
+        return None, f"{unknown}, as the inputs disagree."
+    if run.has_trace and not run.trace.phases["decode"] and not rate_of(run):
+        return None, f"{unknown}: vprof can tell that only of decoding."
+    return None, f"{unknown}. {ceiling}" if run.model else f"{unknown} without the model's config.json."
+
+
+def _start(run: LoadedRun) -> Conclusion | None:
+    startup = startup_of(run)
+    if not holds_a_start(run) or run.sifted.log_is_foreign or not startup.starts:
+        return None
+    can_be_shorter = any(finding.saves_s for finding in findings_of(run))
+    comparison = "That is longer than it need be." if can_be_shorter else None
+    if startup.main and startup.main.outcome == "ready":
+        comparison = comparison or "No phase of it is unusually long."
+    return Conclusion("start", startup_words(startup), step_for_the_start(run), comparison=comparison)
+
+
+def _void_capture(run: LoadedRun) -> Conclusion | None:
+    by_id = {finding.id: finding for finding in findings_of(run)}
+    fault = next((by_id[name] for name in _WHY_NO_RATE if name in by_id), None)
+    return _told_by(fault, "capture") if fault else None
+
+
+def _prediction(run: LoadedRun) -> Conclusion | None:
+    expected, ceiling = expected_of(run), known_ceiling(run)
+    ask = "No rate was measured. To learn whether yours is normal, pass it as --rate."
+    if expected:
+        comparison = f"{assumed_words(expected)} {ask}".strip()
+        return Conclusion("prediction", expected_words(expected), planned_step(run), comparison=comparison)
+    return Conclusion("prediction", limit_words(ceiling), comparison=ask) if ceiling else None
+
+
+def _part_of_a_run(run: LoadedRun) -> Conclusion | None:
+    if (loads := timed_loads(run)) and are_of_several_servers(loads):
+        text = "Results of one load differ too much to be one server's, so none stands for the run."
+        compare = "Give one server's files alone, or set two runs side by side:\n  vprof diff BEFORE AFTER"
+        return Conclusion("other", text, plain_step(run, "", compare))
+    if loads:
+        text = f"None of the {len(loads):,} loads gives a rate of decoding."
+    elif shares := shares_of(run):
+        largest = sorted(shares.role_shares.items(), key=lambda item: -item[1])[:_LARGEST_ROLES]
+        roles = listed(f"{ROW_LABELS[role]} ({share:.0%})" for role, share in largest if share)
+        text = f"A kernel table gives no tokens/s. The largest shares of the GPU's time are {roles}."
+    elif experts := moe_of(run).experts:
+        text = experts_words(experts)
+    elif run.documents.links:
+        text = link_words(run.documents.links[0])
+    else:
+        return None
+    return Conclusion("other", text, step_without_a_rate(run))

@@ -1,0 +1,79 @@
+"""The first sentence of the answer: the best figure that the inputs give of the server's speed."""
+
+from vprof.phrases import byte_size, capitalised, counted, figure
+from vprof.run.loaded import LoadedRun
+from vprof.tables.link_test import LinkTest
+from vprof.tables.load import OFFLINE_KINDS, Load
+from vprof.topics.ops.analysis import ops_of
+from vprof.topics.ops.tabled import table_step
+from vprof.topics.rate import FROM_THE_FLAG, FROM_THE_LOG, FROM_THE_TRACE, logged_load, measured_load, rate_of
+from vprof.topics.requests.view import load_rate_words
+from vprof.topics.serving.view import serving_words
+from vprof.topics.steps.words import rate_words, streaming_words
+
+
+def timed_loads(run: LoadedRun) -> list[Load]:
+    return [load for load in run.measured if load.is_of_requests]
+
+
+def shown_load(run: LoadedRun) -> Load | None:
+    """The one that stands for the run. A lone load does, even if it has no rate."""
+    loads = timed_loads(run)
+    return loads[0] if len(loads) == 1 else measured_load(run)
+
+
+def speed_words(run: LoadedRun) -> str | None:
+    """None if no input shows a speed."""
+    return _of_the_headline(run) or _without_a_headline(run)
+
+
+def _of_the_headline(run: LoadedRun) -> str | None:
+    if not (rate := rate_of(run)):
+        return None
+    both = streaming_words(rate.tokens_per_s_per_request, rate.tokens_per_s)
+    if rate.source == FROM_THE_FLAG:
+        return f"{both}, from --rate."
+    if rate.source == FROM_THE_TRACE and rate.prompt_steps:
+        return f"{both}, counting {counted(rate.prompt_steps, 'step')} spent on other requests' prompts too."
+    if rate.source == FROM_THE_TRACE:
+        return _of_the_steps(run)
+    if rate.source == FROM_THE_LOG and run.log.serving and len(run.log.serving.by_batch):
+        return serving_words(run.log.serving)
+    load = measured_load(run) or logged_load(run)
+    return load_rate_words(load) if load else None
+
+
+def _without_a_headline(run: LoadedRun) -> str | None:
+    loads, offline = timed_loads(run), [bench for bench in run.documents.benches if bench.kind in OFFLINE_KINDS]
+    if of_steps := _of_the_steps(run):
+        return of_steps
+    if run.log.serving and run.log.serving.busy_windows:
+        return serving_words(run.log.serving)
+    if len(loads) == 1:
+        return load_rate_words(loads[0])
+    if offline:
+        return offline_words(offline[0].label, offline[0].total_tokens_per_s, offline[0].latency_s)
+    if not table_step(run):
+        return None
+    steps_per_s = 1000 / ops_of(run).phases[0].step_ms
+    return f"About {figure(steps_per_s)} steps/s if the GPU was never idle, by the calls in the kernel table."
+
+
+def _of_the_steps(run: LoadedRun) -> str | None:
+    phase = run.trace.main_phase
+    return f"{capitalised(rate_words(phase))}." if phase and phase.mean_step_ms else None
+
+
+def offline_words(label: str, total_tokens_per_s: float | None, latency_s: float | None) -> str:
+    figures = {"input and output tokens/s": total_tokens_per_s, "s for a batch": latency_s}
+    rates = ", ".join(f"{figure(value)} {unit}" for unit, value in figures.items() if value)
+    return f"{label}: {rates}. Set runs side by side with vprof scaling or vprof diff."
+
+
+def link_words(link: LinkTest) -> str:
+    sizes = link.sizes
+    return (
+        f"{link.label}: nccl-tests, {byte_size(sizes['bytes'].min())} to {byte_size(sizes['bytes'].max())}:"
+        f" {figure(sizes['time_us'].min())} us at the least, and up to {figure(sizes['bus_gb_s'].max())} GB/s on the"
+        " bus. Give it with a trace, to set the run's collectives beside it."
+    )

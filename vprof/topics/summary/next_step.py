@@ -1,0 +1,131 @@
+"""The one thing to do first."""
+
+from dataclasses import dataclass, field
+
+from vprof import thresholds
+from vprof.finding import Finding, gain_words
+from vprof.phrases import RECORD_COMMAND, figure
+from vprof.result import NOT_IN_JSON
+from vprof.run.loaded import LoadedRun
+from vprof.topics.advice import for_engine
+from vprof.topics.commands import commands_in
+from vprof.topics.plan.best import fastest_change, larger_batch
+from vprof.topics.plan.expected import expected_of
+from vprof.topics.plan.planner import known_planner
+from vprof.topics.plan.result import Outcome
+from vprof.topics.plan.words import signed_percent, span
+from vprof.topics.together import findings_of
+
+_ASK_THE_SERVER = "ask the server under load:\n  vprof summarize http://HOST:8000"
+_FOR_A_RATE = f"For its speed, give the log again after it has answered some requests, or {_ASK_THE_SERVER}"
+_NEEDED = {"gpu": "NAME", "tp": "N"}  # for a prediction, besides the config
+
+
+@dataclass(frozen=True)
+class NextStep:
+    text: str
+    fix: str
+    commands: list[str]
+    finding: str | None = None  # its id, if the step is a finding's
+    gain: str = ""  # in words
+    source: Finding | None = field(default=None, repr=False, metadata=NOT_IN_JSON)
+    goes_on: bool = field(default=False, repr=False, metadata=NOT_IN_JSON)  # its text continues the answer's
+
+    @classmethod
+    def of(cls, finding: Finding) -> "NextStep":
+        return cls(finding.text, finding.fix, finding.commands, finding.id, gain_words(finding), finding)
+
+
+def plain_step(run: LoadedRun, text: str, fix: str, gain: str = "") -> NextStep:
+    return NextStep(text, fix, commands_in(run, fix), gain=gain)
+
+
+def step_for_the_rate(run: LoadedRun) -> NextStep:
+    """A fault comes before a change of plan, unless it is known to be small and the change is not."""
+    findings = [finding for finding in findings_of(run) if finding.kind != "capture"]
+    by_id = {finding.id: finding for finding in findings}
+    fault = next((finding for finding in findings if finding.kind == "slow" and not finding.passing), None)
+    if fault and not _is_small(fault):
+        return NextStep.of(fault)
+    if doubt := by_id.get("ceiling-mismatch") or by_id.get("below-expected"):
+        return NextStep.of(fault or doubt)
+    if planned := planned_step(run, or_a_larger_batch=not fault):
+        return planned
+    if run.trace.main_phase:  # someone who captured steps is not asking about the start
+        findings = [finding for finding in findings if finding.kind != "startup"]
+    of_the_start = next((finding for finding in findings if finding.saves_s), None)
+    other = fault or by_id.get("near-ceiling") or of_the_start or next(iter(findings), None)
+    return NextStep.of(other) if other else _no_fault(run)
+
+
+def step_for_the_start(run: LoadedRun) -> NextStep:
+    findings = [finding for finding in findings_of(run) if finding.kind != "capture"]
+    if chosen := next((finding for finding in findings if finding.kind == "startup"), next(iter(findings), None)):
+        return NextStep.of(chosen)
+    return plain_step(run, "Nothing in the start needs changing.", _FOR_A_RATE)
+
+
+def step_without_a_rate(run: LoadedRun) -> NextStep:
+    """For inputs such as a kernel table or routes, which show part of a run."""
+    if finding := next((finding for finding in findings_of(run) if finding.kind != "capture"), None):
+        return NextStep.of(finding)
+    fix = f"Add the server's log and the model's config.json, or {_ASK_THE_SERVER}"
+    return plain_step(run, "These inputs do not show how fast the server is.", fix)
+
+
+def _is_small(finding: Finding) -> bool:
+    return finding.gain_percent is not None and finding.gain_percent < thresholds.WORTH_A_CHANGE_PERCENT
+
+
+def planned_step(run: LoadedRun, or_a_larger_batch: bool = True) -> NextStep | None:
+    """Only where the prediction agrees with the measured rate, or none was measured."""
+    planner, expected = known_planner(run), expected_of(run)
+    if not (planner and expected) or (run.has_trace and not expected.verdict):
+        return None
+    if outcome := fastest_change(planner):
+        text = f"On these GPUs, the change that gives one request most is {_change_words(outcome)}."
+        gain = f"Expect about {signed_percent(outcome.gain_percent or 0)} tokens/s{_rate_after(outcome)}."
+    elif or_a_larger_batch and (outcome := larger_batch(planner)):
+        text = f"No setting is known to speed up one request much, but the GPUs have room for {outcome.label}."
+        in_all, each = (signed_percent(gain or 0) for gain in (outcome.gain_in_all_percent, outcome.gain_percent))
+        gain = f"Expect about {in_all} tokens/s in all, and {each} for each request."
+    else:
+        return None
+    lines = [
+        " ".join(filter(None, [outcome.how, *outcome.assumptions])),
+        f"  vllm serve ... {outcome.flags}" if outcome.flags else "",
+        "For the other changes:",
+        "  vprof plan INPUT...",
+    ]
+    return plain_step(run, text, "\n".join(filter(None, lines)), gain)
+
+
+def _change_words(outcome: Outcome) -> str:
+    if "draft_tokens" not in outcome.change:
+        return outcome.label
+    return (
+        "speculation, in which the model's own draft layer guesses the next tokens. The gain is for an acceptance "
+        f"length of {outcome.acceptance:.1f} tokens a step"
+    )
+
+
+def _rate_after(outcome: Outcome) -> str:
+    rate, low = outcome.tokens_per_s_per_request, outcome.tokens_per_s_per_request_low
+    if not (rate and low and (high := outcome.tokens_per_s_per_request_high)):
+        return ""
+    return f", to {figure(rate)} per request ({span(low, high)})"
+
+
+def _no_fault(run: LoadedRun) -> NextStep:
+    text = "These inputs show no fault."
+    if run.trace.host_only:
+        return plain_step(run, text, "")
+    if run.model is None:
+        fix = (
+            "With the model's config, vprof says what each change would give:\n  vprof summarize INPUT... MODEL_FOLDER"
+        )
+        return plain_step(run, text, fix)
+    if run.has_trace:
+        return plain_step(run, text, "For each operation against what the GPU can do:\n  vprof ops INPUT...")
+    trace = "A trace shows where each step's time goes"
+    return plain_step(run, text, for_engine(run, vllm=f"{trace}:\n  {RECORD_COMMAND}", other=f"{trace}."))
