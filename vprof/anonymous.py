@@ -15,16 +15,21 @@ _DOMAINS = (
 
 _EMAIL = re.compile(r"(?<![\w.+/-])[\w.+-]+@[\w-]+(?:\.[\w-]+)+")
 _URL = re.compile(r"(?<=://)(?:[^\s/@]*@)?(?P<host>[\w.-]+)")
-_DOMAIN = re.compile(rf"(?<![\w.-])(?P<host>(?:[a-z0-9-]+\.)+(?:{_DOMAINS}))(?![\w-]|\.\w)", re.IGNORECASE)
+# A version such as 0.20.1.dev is none.
+_DOMAIN = re.compile(
+    rf"(?<![\w.-])(?P<host>(?:[a-z0-9-]+\.)+(?<!\.\d\.)(?<!\.\d\d\.)(?:{_DOMAINS}))(?![\w-]|\.\w)", re.IGNORECASE
+)
 # A file's name with a line's number has a dot, and so is none of these.
 _WITH_A_PORT = re.compile(r"(?<![\w./-])(?P<host>[A-Za-z][\w-]+)(?=:\d{4,5}\b)")
 _NAMED_AS_A_HOST = re.compile(
-    r"""((?:host(?:name)?|addr(?:ess)?)["']?(?:=|: (?=["']))["']?|\(["'](?=[\w.-]+["'], \d{4,5}\)))(?P<host>[\w.-]+)""",
+    r"""((?:host(?:name)?|addr(?:ess)?)["']?(?:=|: (?=["']))["']?"""  # host='name'
+    r"""|\(["'](?=[\w.-]+["'], \d{4,5}\)))(?P<host>[\w.-]+)""",  # ('name', 29500)
     re.IGNORECASE,
 )
-# The last form is an address that a quotation has cut short. One that begins with 0 is a version, or no machine's.
 _IPV4 = re.compile(
-    r"(?<![\d.])[1-9]\d{0,2}(?:\.\d{1,3}){3}(?!\.?\d)|(?<![\w.])[1-9]\d{1,2}(?:\.\d{1,3}){1,2}\.?(?=\.\.\.)|\bip(?:-\d{1,3}){4}\b"
+    r"(?<![\d.])[1-9]\d{0,2}(?:\.\d{1,3}){3}(?!\.?\d)"  # one that begins with 0 is a version, or no machine's
+    r"|(?<![\w.])[1-9]\d{1,2}(?:\.\d{1,3}){1,2}\.?(?=\.\.\.)"  # cut short in a quotation
+    r"|\bip(?:-\d{1,3}){4}\b"  # as a cloud names a machine
 )
 _IPV6 = re.compile(r"(?<![\w:])[0-9a-f:]*:[0-9a-f:]*:[0-9a-f]+(?!\w)", re.IGNORECASE)
 _MAC = re.compile(r"\b(?:[0-9a-f]{2}:){5}[0-9a-f]{2}\b", re.IGNORECASE)
@@ -39,8 +44,8 @@ class Anonymiser:
     """`hosts` are the names that the run's own machines are known by. Each is replaced by the same word throughout."""
 
     def __init__(self, hosts: Iterable[str]) -> None:
-        names = dict.fromkeys(host for host in hosts if host and host not in _NO_MACHINES)
-        self._words = {name: f"host-{number}" for number, name in enumerate(names, 1)}
+        names = {host for host in hosts if host and host not in _NO_MACHINES}
+        self._words: dict[str, str] = {}
         longest_first = "|".join(map(re.escape, sorted(names, key=len, reverse=True))) or "(?!)"
         self._hosts = re.compile(rf"(?<![A-Za-z0-9])(?:{longest_first})(?![A-Za-z0-9])")
         self._own_home = re.compile(rf"(?<![\w:/.]){re.escape(str(Path.home()))}(?![\w-])")
@@ -51,7 +56,7 @@ class Anonymiser:
         text = _FOLDERS.sub(".../", text)
         for pattern in (_DOMAIN, _WITH_A_PORT):
             text = pattern.sub(_unless_public, text)
-        text = self._hosts.sub(lambda match: self._words[match[0]], text)
+        text = self._hosts.sub(lambda match: self._words.setdefault(match[0], f"host-{len(self._words) + 1}"), text)
         text = _IPV6.sub(_if_an_address, _MAC.sub("ADDRESS", _IPV4.sub("ADDRESS", text)))
         return _NAMED_AS_A_HOST.sub(lambda match: match[1] + _unless_public(match), text)
 

@@ -5,9 +5,9 @@ A key is a pattern. Of two that match at one place, the earlier wins.
 
 TERMS = {
     "per request": "The speed that one user sees as the reply streams.",
-    "in all": "All the requests that run at once, added together.",
+    r"in all(?! the| s\b)": "All the requests that run at once, added together.",
     "healthy deployment": "vprof's prediction for this model on these GPUs, with CUDA graphs and a fast link.",
-    "(?:decode |prefill |mixed )?steps?": (
+    "(?:decode |prefill |mixed )?steps?(?! down| logged)": (
         "One pass through the model. A decode step gives each running request its next token, a prefill step reads"
         " prompts, and a mixed step does both."
     ),
@@ -55,5 +55,6 @@ TERMS = {
     "roofline": "The most arithmetic that the GPU can do, for the bytes that an operation must read.",
     "calibrated": "Scaled so that the prediction for the run as it is equals the measured rate.",
     "noise": "How much the figure varies when nothing has changed.",
+    "stacks": "The Python calls behind each launch, which PyTorch's profiler can record at much cost.",
     "trace": "A profiler's recording of every kernel, from vprof record, Nsight Systems or PyTorch.",
 }

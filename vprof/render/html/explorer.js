@@ -2,6 +2,7 @@
 // `packing.py` describes the data.
 
 const LONGEST_LISTED = 6;
+const LONGEST_NAME = 70; // in a list
 
 const inUnit = (value, size, name, step) => {
   const digits = clamp(Math.ceil(-Math.log10(step / size) - 1e-9), 0, 6);
@@ -14,7 +15,6 @@ const UNITS = {
     closest: 2000,
     length: (ns) => (ns < 999_500 ? `${figure(ns / 1e3)} us` : ns < 1e10 ? `${figure(ns / 1e6)} ms` : `${figure(ns / 1e9)} s`),
     instant: (ns, step = 1000) => inUnit(ns, 1e6, "ms", step),
-    early: "of it overlaps the kernel before",
   },
   ms: {
     closest: 1000,
@@ -43,7 +43,7 @@ function laneOf(columns, kinds) {
     const start = end + columns.after[place];
     end = start + columns.length[place];
     const [early, first, layer] = [columns.early[place], columns.first[place], columns.layer[place]];
-    return { lane, place, kind: kinds[kind], start, end, early, first, layer, length: end - start + early };
+    return { lane, place, kind: kinds[kind], start, end, early, first, layer, length: end - start + (lane.coarse ? early : 0) };
   });
   return lane;
 }
@@ -117,13 +117,13 @@ class Explorer {
   describe(span) {
     const line = (...words) => element("p", {}, ...words);
     if (!span) return this.part("detail").replaceChildren(element("p", { className: "muted" }, "Point at a bar, or tap it."));
-    const [{ kind }, { length, instant, early }] = [span, this.units];
+    const [{ kind }, { length, instant }] = [span, this.units];
     const parts = kind.firstLabel
       ? [swatch(kind.firstColour), `${kind.firstLabel} ${length(span.first)}; `, swatch(kind.colour), `${kind.label} ${length(span.end - span.start - span.first)}. `]
       : [swatch(kind.colour), `${joined(kind.label, placeInModel(span))}. `];
     const time = span.lane.coarse ? `The next line comes ${this.lengthWords(span)} later` : this.lengthWords(span);
-    const overlap = early && span.early > 0 && `${length(span.early)} ${early}`;
-    const where = `${span.lane.name}, at ${instant(span.start - span.early)}`;
+    const overlap = !span.lane.coarse && span.early > 0 && `after ${length(span.early)} spent behind the kernel before`;
+    const where = `${span.lane.name}, at ${instant(span.end - span.length)}`;
     this.part("detail").replaceChildren(
       line(element("b", { className: "name" }, kind.name)),
       line(element("b", { className: "time" }, time), ` (${joined(where, kind.firstLabel && placeInModel(span), overlap)})`),
@@ -155,8 +155,9 @@ class Explorer {
   }
 
   longestRow(span) {
-    const about = element("small", {}, joined(span.lane.name, placeInModel(span), span.kind.note));
-    const name = element("td", {}, element("button", {}, span.kind.name), about);
+    const where = span.lane.coarse ? "" : `${joined(span.lane.name, placeInModel(span))}. `; // a line's note says where
+    const about = element("small", {}, where, span.kind.note);
+    const name = element("td", {}, element("button", {}, shortened(span.kind.name, LONGEST_NAME)), about);
     const row = element("tr", {}, name, element("td", { className: "number" }, this.lengthWords(span)));
     row.addEventListener("click", () => {
       this.view.zoomTo(span);

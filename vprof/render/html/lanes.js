@@ -242,8 +242,7 @@ class Lanes {
     }
     const letters = Math.floor((right - left - 6) / 7);
     if (letters < 5 || height < 10) return;
-    const label = kind.op || kind.name;
     context.fillStyle = inkOn(span.first && parted - left > (right - left) / 2 ? kind.firstColour : kind.colour);
-    context.fillText(label.length > letters ? `${label.slice(0, letters - 1)}\u2026` : label, left + 3, top + height / 2, right - left - 6);
+    context.fillText(shortened(kind.op || kind.name, letters), left + 3, top + height / 2, right - left - 6);
   }
 }

@@ -11,6 +11,8 @@ function element(tag, properties = {}, ...children) {
 const clamp = (value, low, high) => Math.min(Math.max(value, low), high);
 const whole = (value) => value.toLocaleString("en");
 
+const shortened = (text, letters) => (text.length > letters ? `${text.slice(0, letters - 1)}\u2026` : text);
+
 // Three significant digits, as `phrases.figure` rounds.
 function figure(value) {
   const size = Math.abs(value);

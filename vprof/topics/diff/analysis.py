@@ -29,6 +29,7 @@ from vprof.topics.diff.reasons import is_real, settings_reason, start_reason, st
 from vprof.topics.diff.requests import RequestsDiff, diff_requests, logged_pairs, requests_changes, unpaired_loads
 from vprof.topics.diff.serving import ServingDiff, diff_serving
 from vprof.topics.diff.starts import StartupDiff, diff_startup
+from vprof.topics.evidence import runs_without_graphs
 from vprof.topics.kernels.analysis import shares_of
 from vprof.topics.like_steps import LikeSteps, like_steps, step_timings
 from vprof.topics.ops.tabled import table_step
@@ -129,7 +130,10 @@ def _reason(
         return start_reason(startup, before, after) if startup and before and after else None
     # A step that checks drafts may take longer while a token takes less, so its budget is no reason.
     rows = budget[budget["phase"] == change.subject]
-    return (None if change.per_token else step_reason(rows, settings)) or settings_reason(settings)
+    if rows.empty or change.per_token:
+        return settings_reason(settings)
+    phases = [(run, run.trace.phases[change.subject]) for run in runs]
+    return step_reason(rows, settings, [bool(phase and runs_without_graphs(run, phase)) for run, phase in phases])
 
 
 def _slowdown(pair: Sequence[Load]) -> float:

@@ -1,5 +1,7 @@
 """Why something took longer or less: where the change lies, and what differs between the runs there."""
 
+from collections.abc import Sequence
+
 import pandas as pd
 
 from vprof.catalog.roles import COMM_ROWS, ROW_LABELS
@@ -29,14 +31,17 @@ def is_real(change: Change) -> bool:
     return not change.unlike and abs(change.slower_percent) > max(change.noise_percent or 0, _SMALLEST_CHANGE_PERCENT)
 
 
-def step_reason(rows: pd.DataFrame, settings: pd.DataFrame) -> str | None:
-    """`rows` are the changes of one phase's budget."""
+def step_reason(rows: pd.DataFrame, settings: pd.DataFrame, without_graphs: Sequence[bool]) -> str | None:
+    """`rows` are the changes of one phase's budget. `without_graphs` says of each run whether its steps had none."""
     if (largest := _largest(rows, "change_ms")).empty:
         return None
     parts = listed(
         f"{ROW_LABELS[row.row]} ({milliseconds(row.before_ms)} to {milliseconds(row.after_ms)})"
         for row in largest.itertuples()
     )
+    if "idle_host" in largest["row"].to_numpy() and without_graphs[0] != without_graphs[1]:
+        which = "before" if without_graphs[0] else "after"
+        return f"The change lies mostly in {parts}. The likely reason is that the run {which} has no CUDA graphs."
     moving = settings[settings["setting"].isin([name for row in largest["row"] for name in _MOVED_BY.get(row, ())])]
     why = (
         f"The likely reason is {_setting_words(moving)}."

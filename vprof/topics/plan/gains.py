@@ -76,10 +76,14 @@ def _with_the_outlook(planner: Planner, finding: Finding) -> Finding:
 def _outlook(planner: Planner) -> Outlook:
     setup, expected = planner.setup, expected_of(planner.run)
     drafting = None if setup.draft_tokens else first_option(planner, speculation(setup))
+    outcomes = [first_option(planner, smaller_weights(setup)[::-1]), larger_batch(planner), drafting]
+    if not planner.is_calibrated:  # the rates would be reckoned from another than the one that the finding gives
+        outcomes = [each and replace(each, tokens_per_s=None, tokens_per_s_per_request=None) for each in outcomes]
+    with_smaller_weights, with_more_requests, drafting = outcomes
     return Outlook(
         is_normal=expected is not None and expected.verdict in ("normal", "above"),
-        smaller_weights=_weights_words(first_option(planner, smaller_weights(setup)[::-1])),
-        batching=_batching_words(larger_batch(planner)),
+        smaller_weights=_weights_words(with_smaller_weights),
+        batching=_batching_words(with_more_requests),
         speculation=_speculation_words(drafting, planner),
     )
 

@@ -8,12 +8,14 @@ from vprof.phrases import RECORD_COMMAND, figure
 from vprof.result import NOT_IN_JSON
 from vprof.run.loaded import LoadedRun
 from vprof.topics.advice import for_engine
+from vprof.topics.ceiling.analysis import ADD_THE_MODEL
 from vprof.topics.commands import commands_in
 from vprof.topics.plan.best import fastest_change, larger_batch
 from vprof.topics.plan.expected import expected_of
 from vprof.topics.plan.planner import known_planner
 from vprof.topics.plan.result import Outcome
 from vprof.topics.plan.words import signed_percent, span
+from vprof.topics.rate import profilers_share
 from vprof.topics.together import findings_of
 
 _ASK_THE_SERVER = "ask the server under load:\n  vprof summarize http://HOST:8000"
@@ -43,8 +45,10 @@ def plain_step(run: LoadedRun, text: str, fix: str, gain: str = "") -> NextStep:
 def step_for_the_rate(run: LoadedRun) -> NextStep:
     """A fault comes before a change of plan, unless it is known to be small and the change is not."""
     findings = [finding for finding in findings_of(run) if finding.kind != "capture"]
-    by_id = {finding.id: finding for finding in findings}
+    by_id = {finding.id: finding for finding in findings_of(run)}
     fault = next((finding for finding in findings if finding.kind == "slow" and not finding.passing), None)
+    if fault and fault.id == "host-bound" and "profiler-overhead" in by_id and not profilers_share(run):
+        return NextStep.of(by_id["profiler-overhead"])  # which may be its whole cause
     if fault and not _is_small(fault):
         return NextStep.of(fault)
     if doubt := by_id.get("ceiling-mismatch") or by_id.get("below-expected"):
@@ -118,13 +122,11 @@ def _rate_after(outcome: Outcome) -> str:
 
 def _no_fault(run: LoadedRun) -> NextStep:
     text = "These inputs show no fault."
-    if run.trace.host_only:
-        return plain_step(run, text, "")
     if run.model is None:
-        fix = (
-            "With the model's config, vprof says what each change would give:\n  vprof summarize INPUT... MODEL_FOLDER"
-        )
-        return plain_step(run, text, fix)
+        unknown = [f" --{name} {value}" for name, value in _NEEDED.items() if not run.deployment.is_shown(name)]
+        return plain_step(run, text, f"{ADD_THE_MODEL}\n  vprof summarize INPUT... MODEL_FOLDER{''.join(unknown)}")
+    if run.trace.host_only and run.trace.ranks:
+        return plain_step(run, text, "To compare it with another run:\n  vprof diff BEFORE AFTER")
     if run.has_trace:
         return plain_step(run, text, "For each operation against what the GPU can do:\n  vprof ops INPUT...")
     trace = "A trace shows where each step's time goes"

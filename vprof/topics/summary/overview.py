@@ -128,7 +128,9 @@ def _of_tables(summary: Summary) -> Iterator[Part]:
         return
     yield _with_bars(Need.FIRST, role_shares_view(shares))
     if ops := summary.table_ops:
-        yield from (part(Need.MIDDLE, block) for block in (Text(table_step_words(ops.phases[0])), *table_brief(ops)))
+        other_load = " A table does not show its load, which need not be that of the rate above." * bool(summary.rate)
+        step = Text(table_step_words(ops.phases[0]) + other_load)
+        yield from (part(Need.MIDDLE, block) for block in (step, *table_brief(ops)))
     else:
         yield part(Need.LOW, *longest_kernels(shares, _TOP_KERNELS))
     yield part(Need.LAST if summary.rate else Need.MIDDLE, *table_limits(shares, has_a_step=bool(ops)))

@@ -122,6 +122,8 @@ def _known_to_be_fine(run: LoadedRun) -> Iterator[str]:
     found = {finding.id for finding in findings_of(run)}
     if deployment.transport == "NET/IB":
         yield "NCCL uses RDMA"
+    if run.log.main_failed and not phase:
+        return
     replays = phase and phase.name == "decode" and phase.graph_launches_per_step
     is_set = deployment.is_shown("eager") and deployment.eager is False and deployment.capture_sizes
     if (replays or is_set) and "eager-mode" not in found:
@@ -138,7 +140,7 @@ def _known_to_be_fine(run: LoadedRun) -> Iterator[str]:
         yield "no rank is late"
     if (clocks := clocks_of(run)) and all(clock.is_usual for clock in clocks):
         yield "the GPUs run at their usual clock"
-    if serving and serving.busy_windows and not run.log.main_failed and not found & {"queueing", "kv-cache-full"}:
+    if serving and serving.busy_windows and not found & {"queueing", "kv-cache-full"}:
         if serving.peak_waiting == 0:
             yield "the log shows no queue"
         if serving.peak_kv_percent is not None and serving.peak_kv_percent < thresholds.KV_CACHE_TO_FILL_PERCENT:
