@@ -159,6 +159,18 @@ def test_a_run_that_has_answered_can_be_pickled(sparks):
     assert repr(pickle.loads(pickle.dumps(run)).summary()) == printed
 
 
+def test_every_finding_is_made_with_evidence():
+    bare = {
+        (path.parent.name, path.name)
+        for path in PACKAGE.rglob("*.py")
+        for node in ast.walk(ast.parse(path.read_text()))
+        if isinstance(node, ast.Call)
+        and getattr(node.func, "id", "") == "Finding"
+        and "evidence" not in [keyword.arg for keyword in node.keywords]
+    }
+    assert bare == {("ceiling", "findings.py")}  # which adds the same to all its findings
+
+
 def test_a_finding_belongs_to_one_topic():
     assert {name: homes for name, homes in finding_homes().items() if len(homes) != 1} == {}
 

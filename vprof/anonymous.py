@@ -54,10 +54,10 @@ class Anonymiser:
         text = _EMAIL.sub("ADDRESS", _URL.sub(_unless_public, redact(text)))
         text = _HOME.sub("~", self._own_home.sub("~", text) if Path.home().name else text)
         text = _FOLDERS.sub(".../", text)
+        text = _IPV6.sub(_if_an_address, _MAC.sub("ADDRESS", _IPV4.sub("ADDRESS", text)))
         for pattern in (_DOMAIN, _WITH_A_PORT):
             text = pattern.sub(_unless_public, text)
         text = self._hosts.sub(lambda match: self._words.setdefault(match[0], f"host-{len(self._words) + 1}"), text)
-        text = _IPV6.sub(_if_an_address, _MAC.sub("ADDRESS", _IPV4.sub("ADDRESS", text)))
         return _NAMED_AS_A_HOST.sub(lambda match: match[1] + _unless_public(match), text)
 
 

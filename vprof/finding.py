@@ -22,11 +22,14 @@ class Finding:
     saves_s: float | None = None  # the most that the start could shorten
     expected_gain_percent: float | None = None  # what the remedy is predicted to give
     evidence: Mapping[str, object] = field(default_factory=dict, hash=False)  # the figures of its text, as data
-    commands: list[str] = field(default_factory=list, hash=False)  # those of its fix, with the run's inputs filled in
+    commands: list[str] = field(init=False, hash=False)  # those of its fix
     # Whether the gains are of all requests together, while each one's rate may fall.
     gains_in_all: bool = field(default=False, repr=False, metadata=NOT_IN_JSON)
     # Whether it slows some requests, but not the steady rate.
     passing: bool = field(default=False, repr=False, metadata=NOT_IN_JSON)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "commands", commands_in(self.fix))
 
 
 def gain_words(finding: Finding) -> str:
@@ -45,6 +48,10 @@ def gain_words(finding: Finding) -> str:
 def is_command(line: str) -> bool:
     """Of a line of a fix."""
     return line.startswith(" ")
+
+
+def commands_in(fix: str) -> list[str]:
+    return list(dict.fromkeys(line.strip() for line in fix.splitlines() if is_command(line)))
 
 
 def gain_percent(time: float, saved: float) -> float | None:

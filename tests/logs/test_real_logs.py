@@ -10,7 +10,7 @@ from vprof.readers.source import Source
 from vprof.render.terminal import as_text
 from vprof.topics.diff.starts import diff_startup
 from vprof.topics.serving.view import serving_view
-from vprof.topics.startup.view import startup_brief, startup_view
+from vprof.topics.startup.view import largest_phases, startup_view
 
 
 @pytest.fixture(scope="module")
@@ -38,7 +38,7 @@ def test_every_expected_row(rows, read):
         logs = read(row["file"])
         startup = startup_in(logs)
         json.dumps(startup.to_dict())
-        assert as_text([*startup_view(startup), *startup_brief(startup)])
+        assert as_text([*startup_view(startup), *(largest_phases(startup) if startup.starts else [])])
         if not row["outcome"]:
             continue
         start = startup.starts[0]

@@ -30,7 +30,8 @@ def test_a_rate_is_set_beside_the_healthy_range(dense, times, verdict):
     run = vprof.load(dense, gpu="GB10", rate=times * healthy.tokens_per_s_per_request)
     assert (healthy.verdict, run.summary().expected.verdict) == (None, verdict)
     assert bool(finding(run, "below-expected")) == (verdict == "well below")
-    assert "A healthy deployment gives about" in str(run.summary())
+    assert "normal: a healthy deployment gives about" in str(run.summary())
+    assert run.summary().answer.is_normal == (verdict in ("normal", "above"))
 
 
 def test_with_only_a_rate_no_cause_is_ruled_out_and_each_has_a_command(dense):

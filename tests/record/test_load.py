@@ -28,7 +28,7 @@ def test_one_command_goes_from_nothing_to_an_answer(start, tmp_path):
     assert "(2 at once)" in " ".join(again.finish().split())
     server.ctrl_c()
     said = server.finish()
-    for text in ("--gpu-memory-utilization 0.85", "Expert load is uneven", "The profiler's cost", "[low-clock]"):
+    for text in ("--gpu-memory-utilization 0.85", "Expert load is uneven", "[low-clock]"):
         assert text in said
 
     summary = vprof.load(server.folder / "out").summary()

@@ -13,6 +13,8 @@ from tests.support.cli import vprof
 
 MOST_BYTES = 3_000_000
 WIDE, NARROW = 900, 360
+LAPTOP, PHONE = (1366, 650), (390, 664)  # what a browser leaves of their screens
+TIMELINES_ARE_DRAWN = """[...document.querySelectorAll(".explorer")].every(box => box.ariaBusy === "false")"""
 _OFFLINE = [
     "--disable-gpu",
     "--disable-quic",
@@ -38,11 +40,12 @@ class Tab:
         if not request.url.startswith("data:") and request.url != self.url:
             self.faults.append(f"asked for {request.url}")
 
-    def open(self, path, width=WIDE, scheme="light"):
+    def open(self, path, width=WIDE, scheme="light", height=800):
         self.url = path.resolve().as_uri()
-        self.page.set_viewport_size({"width": width, "height": 800})
+        self.page.set_viewport_size({"width": width, "height": height})
         self.page.emulate_media(color_scheme=scheme)
         self.page.goto(self.url)
+        self.page.wait_for_selector("body:not(:has(.explorer:not([aria-busy=false])))")
         return self.page
 
 
@@ -55,15 +58,29 @@ def open_tab():
         yield Tab(browser.new_page(offline=True))
 
 
+def bottom_of_the_answer(page):
+    """In pixels from the top of the page: the end of its first command, or else of what it says to do first."""
+    return page.evaluate("""() => {
+        const [command, first, last] = [".action .command", ".action > :nth-child(2)", ".action > :last-child"]
+            .map(part => document.querySelector(`#answer > ${part}`));
+        return (command ?? first ?? last ?? document.querySelector("#answer p")).getBoundingClientRect().bottom;
+    }""")
+
+
 def take_screenshot(output):
-    """The verdict, the first finding and a typical step."""
-    left_out = "#findings li + li, #budget, #timeline > h2, #timeline figure:first-of-type, #timeline ~ *, footer"
+    """The answer, and a close-up of a typical step."""
+    left_out = """#answer ~ :not(#timeline), #timeline > h2, .live > :not(.scene), .scene .muted:not(.detail *),
+        .longest, footer"""
     with tempfile.TemporaryDirectory() as folder, open_tab() as tab:
         path = Path(folder, "report.html")
         assert (
             vprof("report", "sample_traces/simulated-two-sparks", "sample_traces/simulated-moe", "-o", path).status == 0
         )
         page = tab.open(path)
+        page.locator("#timeline .longest tr", has_text="AllReduce").first.click()
+        for _ in range(2):
+            page.get_by_role("button", name="Zoom out").first.click()
+        page.evaluate("scrollTo(0, 0)")
         page.add_style_tag(content=f"{left_out} {{ display: none }}")
         Image.open(io.BytesIO(page.screenshot(full_page=True))).convert("RGB").quantize(255).save(output, optimize=True)
 

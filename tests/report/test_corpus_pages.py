@@ -1,7 +1,9 @@
 import pytest
 
-from tests.report.browser import MOST_BYTES, NARROW
+from tests.report.browser import MOST_BYTES, NARROW, PHONE, bottom_of_the_answer
 from tests.support.cli import vprof
+
+FOLDERS = ["bench", "kernel-names", "logs", "models", "moe", "nsys", "requests", "tables", "torch"]
 
 
 def inputs_in(corpus, folder):
@@ -9,11 +11,14 @@ def inputs_in(corpus, folder):
     entries = sorted((corpus / folder).iterdir())
     if folder in ("logs", "tables", "bench"):
         entries += sorted((corpus / folder).glob("*/*"))
-    return entries
+    return [entry.relative_to(corpus) for entry in entries]
 
 
-@pytest.mark.parametrize("folder", ["bench", "kernel-names", "logs", "models", "moe", "nsys", "tables", "torch"])
-def test_whatever_summarize_accepts_gives_a_small_page_that_opens_cleanly(corpus, folder, tab, tmp_path, request):
+@pytest.mark.parametrize("folder", FOLDERS)
+def test_whatever_summarize_accepts_gives_a_small_page_with_the_answer_first(
+    corpus, folder, tab, tmp_path, request, monkeypatch
+):
+    monkeypatch.chdir(corpus)  # so that the paths in an answer are as long wherever the files lie
     if folder == "nsys":
         request.getfixturevalue("nsys")
     path, made = tmp_path / "report.html", 0
@@ -27,5 +32,7 @@ def test_whatever_summarize_accepts_gives_a_small_page_that_opens_cleanly(corpus
         page = tab.open(path, NARROW)
         assert page.inner_text("main").strip(), given
         assert page.evaluate("document.documentElement.scrollWidth <= innerWidth"), given
+        page.set_viewport_size(dict(zip(("width", "height"), PHONE, strict=True)))
+        assert bottom_of_the_answer(page) < PHONE[1], given
         assert tab.faults == [], given
     assert made or folder == "kernel-names"

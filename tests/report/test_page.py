@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 import sqlite3
 import subprocess
@@ -10,7 +11,8 @@ import numpy as np
 import pytest
 
 import vprof
-from tests.report.browser import MOST_BYTES, NARROW, WIDE
+from tests.logs.support import server
+from tests.report.browser import LAPTOP, MOST_BYTES, NARROW, PHONE, WIDE, bottom_of_the_answer
 from tests.support import cli
 from tests.support.simulator import Scenario, Stall, decode, simulate
 from vprof.api import loaded_run
@@ -40,15 +42,15 @@ def sample_page(tmp_path_factory, two_sparks):
     return report(tmp_path_factory.mktemp("page") / "report.html", *two_sparks)
 
 
-def test_the_verdict_and_every_finding_come_before_the_figures(tab, sample_page, run):
+def test_the_answer_and_every_finding_come_before_the_figures(tab, sample_page, run):
     page = tab.open(sample_page)
     assert page.locator("section").evaluate_all("all => all.map(item => item.id)")[:3] == [
-        "verdict",
-        "findings",
-        "budget",
+        "answer",
+        "overview",
+        "other-findings",
     ]
-    assert "13.1 tokens/s per request" in page.inner_text("#verdict")
-    assert page.locator("#findings li").count() == len(run.findings())
+    assert "13.1 tokens/s per request" in page.inner_text("#answer")
+    assert sorted(page.locator("small.id").all_inner_texts()) == sorted("[" + run.findings()["id"] + "]")
     assert titles(page) == [
         "Where a decode step goes",
         "Step time through the run",
@@ -62,16 +64,16 @@ def test_the_verdict_and_every_finding_come_before_the_figures(tab, sample_page,
         "Gaps between tokens",
         "The start in time",
     ]
-    assert all(len(text) > 30 for text in page.locator("figcaption").all_inner_texts())
-    assert "Simulated data" in page.inner_text("#verdict")
-    assert all("(simulated)" in text for text in page.locator("figure h3").all_inner_texts())
+    assert all(len(text) > 30 for text in page.locator("figcaption").all_text_contents())
+    assert "Simulated data" in page.inner_text("#answer")
+    assert all("(simulated)" in text for text in page.locator("figure h3").all_text_contents())
 
 
 @pytest.mark.parametrize(("width", "scheme"), [(WIDE, "light"), (NARROW, "dark")])
 def test_figures_are_legible_at_any_width_and_in_either_scheme(tab, sample_page, width, scheme):
     page = tab.open(sample_page, width, scheme)
     assert not overflows(page)
-    assert page.locator("svg:visible").count() == page.locator("figure").count()
+    assert page.locator("svg:visible").count() == page.locator("figure:visible").count()
     labels = page.locator("svg:visible text").evaluate_all("""all => all.map(text => {
         const style = getComputedStyle(text);
         return [style.fill, parseFloat(style.fontSize) * text.ownerSVGElement.getScreenCTM().a];
@@ -80,6 +82,56 @@ def test_figures_are_legible_at_any_width_and_in_either_scheme(tab, sample_page,
     assert {colour for colour, _ in labels} == {ink}
     assert (int(ink[4:].split(",")[0]) > 128) == (scheme == "dark")
     assert min(size_px for _, size_px in labels) >= 11
+
+
+@pytest.mark.parametrize(("width", "height"), [LAPTOP, PHONE])
+def test_the_answer_and_its_command_fit_the_first_screen(tab, sample_page, width, height):
+    page = tab.open(sample_page, width, height=height)
+    assert "docker run" in page.inner_text("#answer .action .command")
+    assert bottom_of_the_answer(page) < height
+    assert page.title() == "simulated-moe on 2 x NVIDIA GB10 (simulated data) - vprof"
+
+
+def test_on_a_phone_no_flag_breaks_and_main_figures_show(tab, sample_page):
+    page = tab.open(sample_page, PHONE[0])
+    pieces = page.locator(".command span, code").evaluate_all("all => all.map(word => word.getClientRects().length)")
+    assert set(pieces) == {1}
+    too_wide = "all => all.filter(box => box.scrollWidth > box.clientWidth).map(box => box.textContent)"
+    assert page.locator(".scroll").evaluate_all(too_wide) == []
+    table = page.locator("#operations .table").first
+    assert table.get_by_text("lost ms").is_visible() and not table.get_by_text("weight").is_visible()
+    table.get_by_role("button", name="More columns").click()
+    assert table.get_by_text("weight").is_visible()
+
+
+def test_it_links_to_its_sections_and_the_menu_stays_in_view(tab, sample_page):
+    page = tab.open(sample_page)
+    assert re.findall(r"vprof (?:ops|plan|ceiling|startup|comm)\b", page.inner_text("main")) == []
+    targets = page.locator("a").evaluate_all("all => all.map(link => document.querySelector(link.hash)?.tagName)")
+    assert set(targets) == {"SECTION"}
+    page.get_by_role("link", name="the Plan section").first.click()
+    page.wait_for_selector('nav [aria-current][href="#plan"]')
+    assert page.locator("nav").bounding_box()["y"] == 0 < page.locator("#plan h2").bounding_box()["y"] < 150
+
+
+def test_a_term_is_explained_where_it_stands_and_on_the_screen(tab, sample_page):
+    page = tab.open(sample_page, PHONE[0])
+    term = page.locator("#answer dfn", has_text="RDMA").first
+    meaning = """term => ["content", "left", "width"].map(name => getComputedStyle(term, "::after")[name])"""
+    assert term.evaluate(meaning)[0] == "none"
+    term.focus()
+    words, left, width = term.evaluate(meaning)
+    assert "InfiniBand" in words and 0 <= float(left[:-2]) <= PHONE[0] - float(width[:-2])
+
+
+def test_a_simulated_log_has_the_banner_and_a_real_one_has_not(tab, samples, tmp_path):
+    logs = samples / "simulated-two-nodes"
+    assert "Simulated data" in tab.open(report(tmp_path / "page.html", logs / "worker.log")).inner_text("#answer")
+    assert cli.vprof("export", logs, "-o", tmp_path / "run.sqlite").status == 0
+    for command in (["summarize", tmp_path / "run.sqlite"], ["startup", logs], ["diff", logs, logs]):
+        assert "Simulated data" in cli.vprof(*command).out
+    (real := tmp_path / "real.log").write_text("\n".join(server()))
+    assert not vprof.load(real).summary().simulated
 
 
 def test_the_kernel_table_sorts_by_value_and_filters(tab, sample_page, run):
@@ -144,8 +196,8 @@ def test_hostile_names_and_lines_stay_text(tab, samples, tmp_path):
     page = tab.open(report(tmp_path / "page.html", trace, log))
     assert AS_TEXT in page.locator("#kernels td").evaluate_all("all => all.map(cell => cell.title || cell.textContent)")
     assert "<script>alert(1)</script><img src=x>$\\frac{$[red]" in page.inner_text("#startup")
-    assert "<b>&.log" in page.inner_text("header")
-    assert (page.locator("script").count(), page.locator("img").count()) == (1, 0)
+    assert "<b>&.log" in page.inner_text("footer")
+    assert (page.locator("script:not([type])").count(), page.locator("img").count()) == (1, 0)
     assert "\x1b" not in page.content()
     cell = vprof.load(trace, log).startup()._repr_html_()
     assert "&lt;script&gt;" in cell
@@ -194,7 +246,7 @@ def test_a_long_run_and_a_huge_model_are_thinned_and_say_so(tab, tmp_path):
     simulate(scenario, tmp_path / "run")
     routes = np.random.default_rng(0).integers(0, 2048, (400, 200, 8), np.int16)
     np.save(tmp_path / "run" / "routes.npy", routes)
-    text = tab.open(report(tmp_path / "page.html", tmp_path / "run")).inner_text("main")
+    text = tab.open(report(tmp_path / "page.html", tmp_path / "run")).text_content("main")
     assert "are drawn: the extremes of each stretch" in text
     assert "Neighbouring cells are merged" in text
 

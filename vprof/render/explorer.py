@@ -9,12 +9,13 @@ import pandas as pd
 from vprof.render.chart import Chart, NoChart
 
 # The columns of a lane's spans, with the value of each that is left out. Times are in the explorer's unit.
-SPAN_TIMES = {
+SPAN_NUMBERS = {
     "start": 0,
     "end": 0,
     "early": 0,  # how long before `start` it really began, where that part is not drawn
     "first": 0,  # the length of its first part, if it has two
     "layer": -1,
+    "chosen": 0,  # 1 for the span that the scene opens with
 }
 SPAN_TEXTS = {
     "name": "",

@@ -72,6 +72,8 @@ def _word(word: str) -> str:
         return _code(word)
     if core.count("(") > core.count(")") or after.count(".") > 1:  # as in call(), or INPUT...
         core, after = core + after, ""
+    if '"' in before and '"' in after and not _PLAIN.fullmatch(core):  # as in "with_stack":
+        return _code(word)
     return word if _PLAIN.fullmatch(core) else before + _code(core) + after
 
 

@@ -11,7 +11,6 @@ from vprof.run.loaded import LoadedRun, once_per_run
 from vprof.tables.export_format import Piece
 from vprof.topics import TOPICS, inputs
 from vprof.topics.ceiling.analysis import known_ceiling
-from vprof.topics.commands import with_commands
 from vprof.topics.plan.gains import with_predictions
 from vprof.topics.topic import FindingRule, Topic
 
@@ -24,7 +23,7 @@ def _topics() -> list[Topic]:
 def _findings_of_rule(run: LoadedRun, rule: FindingRule) -> list[Finding]:
     given = rule(run)
     found = [given] if isinstance(given, Finding) else given or ()
-    return [with_commands(run, with_predictions(run, finding)) for finding in found]
+    return [with_predictions(run, finding) for finding in found]
 
 
 def findings_of(run: LoadedRun, topic: Topic | None = None) -> list[Finding]:

@@ -30,6 +30,7 @@ FAILURES = (
             "  nvidia-smi",
             *_SHARED_ON_A_SPARK,
             "Or lower --gpu-memory-utilization to the share that is free, if the model fits in that.",
+            "Only $free GiB are, so a rank's weights must take well under that.",
             "  --gpu-memory-utilization $free_share",
         ),
         details=(r"\((?P<free>\d{1,6}\.?\d{0,6})/(?P<total>\d{1,6}\.?\d{0,6}) GiB\)",),

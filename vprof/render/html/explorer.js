@@ -2,7 +2,7 @@
 // `packing.py` describes the data.
 
 const LONGEST_LISTED = 6;
-const LONGEST_NAME = 70; // in a list
+const LONGEST_NAME = 70; // where it stands before the figures
 
 const inUnit = (value, size, name, step) => {
   const digits = clamp(Math.ceil(-Math.log10(step / size) - 1e-9), 0, 6);
@@ -43,7 +43,8 @@ function laneOf(columns, kinds) {
     const start = end + columns.after[place];
     end = start + columns.length[place];
     const [early, first, layer] = [columns.early[place], columns.first[place], columns.layer[place]];
-    return { lane, place, kind: kinds[kind], start, end, early, first, layer, length: end - start + (lane.coarse ? early : 0) };
+    const opens = columns.chosen[place];
+    return { lane, place, opens, kind: kinds[kind], start, end, early, first, layer, length: end - start + (lane.coarse ? early : 0) };
   });
   return lane;
 }
@@ -74,9 +75,12 @@ class Explorer {
     [this.part("live").hidden, this.part("stills").hidden] = [false, true];
     if (!list) return this.show(scenes[0]);
     const byStep = new Map(scenes.map((scene) => [scene.step, scene]));
-    const steps = new Steps(this.box, columns, list.shortcuts, byStep, (step) => this.show(byStep.get(step.step), step));
+    const steps = new Steps(this.box, columns, list.shortcuts, byStep, async (step, byTheReader) => {
+      await this.show(byStep.get(step.step), step);
+      if (byTheReader) this.part(byStep.has(step.step) ? "detail" : "scene").scrollIntoView({ block: "nearest" });
+    });
     this.part("left-out").textContent = this.leftOutWords(steps.steps.length);
-    steps.choose(steps.numbered(scenes[0]?.step) ?? steps.numbered(list.shortcuts[0]?.[1]) ?? steps.steps[0], true);
+    steps.choose(steps.numbered(scenes[0]?.step) ?? steps.numbered(list.shortcuts[0]?.[1]) ?? steps.steps[0], false);
   }
 
   leftOutWords(listed) {
@@ -98,6 +102,7 @@ class Explorer {
     if (scene) {
       const spans = lanes.flatMap((lane) => lane.spans);
       this.view.show(lanes, scene.length);
+      this.view.choose(spans.find((span) => span.opens) ?? null);
       this.showKey(spans);
       this.showLongest(spans);
     }
@@ -122,13 +127,14 @@ class Explorer {
       ? [swatch(kind.firstColour), `${kind.firstLabel} ${length(span.first)}; `, swatch(kind.colour), `${kind.label} ${length(span.end - span.start - span.first)}. `]
       : [swatch(kind.colour), `${joined(kind.label, placeInModel(span))}. `];
     const time = span.lane.coarse ? `The next line comes ${this.lengthWords(span)} later` : this.lengthWords(span);
-    const overlap = !span.lane.coarse && span.early > 0 && `after ${length(span.early)} spent behind the kernel before`;
-    const where = `${span.lane.name}, at ${instant(span.end - span.length)}`;
+    const overlap = !span.lane.coarse && span.early > 0 && `started ${length(span.early)} early, while the kernel before it still ran`;
+    const where = `${span.lane.name}, from ${span.end < span.length ? "before the view" : instant(span.end - span.length)}`;
+    const [name, inFull] = [shortened(kind.name, LONGEST_NAME), kind.full_name || kind.name];
     this.part("detail").replaceChildren(
-      line(element("b", { className: "name" }, kind.name)),
+      line(element("b", { className: "name" }, name)),
       line(element("b", { className: "time" }, time), ` (${joined(where, kind.firstLabel && placeInModel(span), overlap)})`),
       line(...parts, kind.note),
-      element("p", { className: "muted" }, kind.full_name === kind.name ? "" : kind.full_name),
+      element("p", { className: "muted" }, inFull === name ? "" : inFull),
     );
   }
 
@@ -170,5 +176,7 @@ class Explorer {
 // An older browser keeps the still pictures.
 for (const box of "DecompressionStream" in window ? document.querySelectorAll(".explorer") : []) {
   const data = JSON.parse(box.querySelector("script").textContent);
-  if (data.list || data.scenes.length) new Explorer(box, data).start();
+  const hasSomething = Boolean(data.list || data.scenes.length);
+  box.ariaBusy = String(hasSomething);
+  if (hasSomething) new Explorer(box, data).start();
 }

@@ -68,7 +68,6 @@ class Lanes {
     Object.assign(this, { lanes, length, namedAbove, left: namedAbove ? 0 : 52, chosen: null, pointed: null });
     this.canvas.style.height = `${top}px`;
     this.look(0, length);
-    this.onSpan(null);
   }
 
   get width() {

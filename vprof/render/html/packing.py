@@ -14,7 +14,7 @@ import numpy as np
 
 from vprof.phrases import printable, shortened
 from vprof.render.colours import COLOURS, LABELS
-from vprof.render.explorer import SPAN_TEXTS, SPAN_TIMES, Explorer, Lane, Scene, StepList
+from vprof.render.explorer import SPAN_NUMBERS, SPAN_TEXTS, Explorer, Lane, Scene, StepList
 
 MOST_BYTES = 1_300_000  # of an explorer's scenes
 _LONGEST_TEXT = 300
@@ -80,8 +80,8 @@ def _lane(lane: Lane, origin: int, words: _Words) -> dict[str, Any]:
     def column(name: str, default: Any) -> Any:
         return spans[name].to_numpy() if name in spans else np.full(len(spans), default)
 
-    times = {name: column(name, default).astype(np.int64) for name, default in SPAN_TIMES.items()}
-    start, end = times.pop("start") - origin, times.pop("end") - origin
+    numbers = {name: column(name, default).astype(np.int64) for name, default in SPAN_NUMBERS.items()}
+    start, end = numbers.pop("start") - origin, numbers.pop("end") - origin
     texts = list(zip(*(column(name, default).tolist() for name, default in SPAN_TEXTS.items()), strict=True))
     kind_of = {own: words.kind(own) for own in dict.fromkeys(texts)}
     return {
@@ -90,7 +90,7 @@ def _lane(lane: Lane, origin: int, words: _Words) -> dict[str, Any]:
         "kind": [kind_of[own] for own in texts],
         "after": (start - np.append(0, end)[:-1]).tolist(),
         "length": (end - start).tolist(),
-        **{name: values.tolist() for name, values in times.items()},
+        **{name: values.tolist() for name, values in numbers.items()},
     }
 
 

@@ -11,7 +11,7 @@ const STEP_COLUMNS = [
   { key: "requests", title: "requests", format: whole, minor: true },
   { key: "idle_ms", title: "GPU idle, ms", format: figure },
   { key: "wait_ms", title: "waiting for ranks, ms", format: figure, minor: true },
-  { key: "note", title: "left out of rates as" },
+  { key: "note", title: "why not in the rates" },
 ];
 
 class Steps {
@@ -24,7 +24,7 @@ class Steps {
     [this.chart, this.list, this.body] = [".step-chart", ".step-list", ".step-list tbody"].map((name) => box.querySelector(name));
     this.buttons = shortcuts.map(([label, number]) => {
       const button = element("button", { value: number }, label);
-      button.addEventListener("click", () => this.choose(this.numbered(number), true));
+      button.addEventListener("click", () => this.choose(this.numbered(number)));
       return button;
     });
     box.querySelector(".shortcuts").append(...this.buttons);
@@ -32,7 +32,7 @@ class Steps {
     this.list.addEventListener("scroll", () => {
       if (this.list.scrollTop + 2 * this.list.clientHeight > this.list.scrollHeight) this.showMore();
     });
-    this.chart.addEventListener("click", (event) => this.choose(this.nearest(event), true));
+    this.chart.addEventListener("click", (event) => this.choose(this.nearest(event)));
     redrawWhenNeeded(this.chart, () => this.draw());
     this.showMore();
   }
@@ -72,17 +72,17 @@ class Steps {
       return element("td", { className: classOf(column) }, column.key === "step" ? element("button", {}, text) : text);
     });
     const row = element("tr", { className: this.held.has(step.step) ? "" : "not-held", step }, ...cells);
-    row.addEventListener("click", () => this.choose(step, false));
+    row.addEventListener("click", () => this.choose(step));
     return row;
   }
 
-  choose(step, scrollTheList) {
+  choose(step, byTheReader = true) {
     this.chosen = step;
     const row = this.markChosen();
-    if (row && scrollTheList) this.list.scrollTop = row.offsetTop - this.list.clientHeight / 2;
+    if (row && !row.matches(":hover, :focus-within")) this.list.scrollTop = row.offsetTop - this.list.clientHeight / 2;
     for (const button of this.buttons) button.ariaPressed = String(Number(button.value) === step.step);
     this.draw();
-    this.onChoice(step);
+    this.onChoice(step, byTheReader);
   }
 
   markChosen() {

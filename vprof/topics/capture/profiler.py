@@ -13,6 +13,9 @@ from vprof.trace.profiler_cost import ProfilerCost
 
 _PROFILER_CONFIG_SINCE = (0, 13)
 _MOST_COSTS = 4
+_GIVE_THE_RATE = (
+    "Measure one request's tokens/s without the profiler, and pass it as --rate:\n  vprof summarize INPUT... --rate N\n"
+)
 
 
 def slows_the_host(run: LoadedRun) -> bool:
@@ -84,7 +87,7 @@ def unprofiled_words(run: LoadedRun) -> str:
 def _lighter_capture(run: LoadedRun) -> str:
     if run.health.profiler == "nsys":
         return "Record again without --cudabacktrace and --python-backtrace."
-    measure = "" if run.given_rate else "Measure the rate without the profiler, and pass it as --rate. "
+    measure = "" if run.given_rate else _GIVE_THE_RATE
     if not run.health.stacks:
         lighter = "Nsight Systems slows the host less"
         return measure + for_engine(run, vllm=f"{lighter}:\n  {RECORD_COMMAND}", other=f"{lighter}.")

@@ -21,6 +21,7 @@ class Outlook:
     smaller_weights: str
     batching: str
     speculation: str
+    speculation_gains: bool  # at the acceptance that is assumed
 
 
 def ways_to_raise(ceiling: Ceiling, outlook: Outlook | None) -> list[str]:
@@ -33,7 +34,10 @@ def ways_to_raise(ceiling: Ceiling, outlook: Outlook | None) -> list[str]:
         gain = f". {outlook.batching}" if outlook else ", so tokens/s in all rises, though not per request."
         ways.append(f"Batching: send more requests at once. They share one read of {shared}{gain}")
     if not ceiling.speculative and (outlook.speculation if outlook else has_room):
-        ways += _speculation(ceiling, f" {outlook.speculation}" if outlook else "")
+        idea, *command = _speculation(ceiling, f" {outlook.speculation}" if outlook else "")
+        ways += (
+            [f"{idea} So it needs a better drafter."] if outlook and not outlook.speculation_gains else [idea, *command]
+        )
     return [*ways, *(["For these and other changes, with their ranges:", "  vprof plan INPUT..."] if outlook else [])]
 
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import pandas as pd
 
-from vprof.phrases import step_noun
+from vprof.phrases import figure, seconds, signed, step_noun
 from vprof.render.chart import Chart, NoChart, draw_bars, ink, lanes_height
 from vprof.render.colours import COLOURS, LABELS
 from vprof.topics.diff.analysis import Diff
@@ -42,14 +42,15 @@ def main_change_chart(diff: Diff) -> Chart | NoChart:
 
 def _change(what: str, change: pd.Series, unit: str) -> Chart:
     change = change[change.abs() >= _SMALLEST_CHANGE * change.abs().max()].sort_values(key=abs, ascending=False)
-    names = [f"{LABELS[row]}: {value:+,.{1 if unit == 's' else 3}f} {unit}" for row, value in change.items()]
+    rounded = signed(seconds if unit == "s" else figure)
+    names = [f"{LABELS[row]}: {rounded(value)} {unit}" for row, value in change.items()]
 
     def draw(ax: Axes) -> None:
         colours = [COLOURS[row] for row in change.index]
         draw_bars(ax, names, [(0, value) for value in change], colours, f"change, {unit}")
         lanes = pd.RangeIndex(len(names))
         ax.vlines([0] * len(names), lanes - 0.28, lanes + 0.28, color=ink(ax), linewidth=1)
-        ax.set_xlim(-1.05 * change.abs().max(), 1.05 * change.abs().max())
+        ax.set_xlim(1.05 * min(change.min(), 0), 1.05 * max(change.max(), 0))
 
     return Chart(
         f"What changed in {what}",

@@ -167,20 +167,25 @@ def _phase_opening(phase: pd.Series, change: Change) -> list[Block]:
         noise = "" if change.too_few else _against_noise(change.slower_percent, change.noise_percent)
         blocks.append(Text(f"With drafts counted, a token takes {_longer_or_less(change.slower_percent)}.{noise}"))
     if change.unprofiled_percent:
-        blocks.append(Text(_unprofiled_words(change.unprofiled_percent), "strong"))
+        blocks.insert(
+            0,
+            Text(
+                _unprofiled_words(change.unprofiled_percent, "a token" if change.per_token else f"a {step}"), "strong"
+            ),
+        )
     size = f" at {phase['compared_at']}" if pd.notna(phase["compared_at"]) else ""
     basis = f"Compared{size}: {counted(phase['before_steps'], 'step')} before and {phase['after_steps']:,} after."
     return [*blocks, Text(change.too_few or basis, "muted")]
 
 
-def _unprofiled_words(unprofiled: Unprofiled) -> str:
+def _unprofiled_words(unprofiled: Unprofiled, subject: str) -> str:
+    opening = f"Without the profiler, which slowed the host, {subject}"
     ends = list(dict.fromkeys(map(_longer_or_less, (unprofiled.low, unprofiled.high))))
     if len(ends) == 1:
-        return f"Without the profiler, which slowed the host, it also takes {ends[0]}."
-    words = f"Without the profiler, which slowed the host, it takes anything from {ends[0]} to {ends[1]}"
+        return f"{opening} takes {ends[0]}."
     if unprofiled.high < 0:
-        words += f": {100 / (100 + unprofiled.high):.2f} to {100 / (100 + unprofiled.low):.2f} times as fast"
-    return f"{words}."
+        return f"{opening} is {100 / (100 + unprofiled.high):.2f} to {100 / (100 + unprofiled.low):.2f} times as fast."
+    return f"{opening} takes anything from {ends[0]} to {ends[1]}."
 
 
 def _by_call_opening(by_call: ByCall, kernels: pd.DataFrame) -> list[Block]:

@@ -8,14 +8,14 @@ from vprof.topics.moe.load_view import experts_view
 
 _LAYERS = (
     Column("layer", "MoE layer", "d"),
-    Column("routing_ms", "routing ms", ".3f"),
+    Column("routing_ms", "routing ms", ".3f", minor=True),
     Column("experts_ms", "experts ms", ".3f"),
-    Column("combine_ms", "combine ms", ".3f"),
+    Column("combine_ms", "combine ms", ".3f", minor=True),
 )
 _LOST = (
     Column("lost_ms", "lost ms", ".3f"),
     Column("slowest_rank", "slowest rank", "d"),
-    Column("slowest_share", "in steps", ".0%"),
+    Column("slowest_share", "in steps", ".0%", minor=True),
 )
 _RANKS = (Column("rank", "rank", "d"), *(Column(column.key, column.title, figure) for column in _LAYERS[1:]))
 _NO_COUNTS = "A trace holds no counts for each expert. For those, "

@@ -93,7 +93,7 @@ def _opening(phase: PhaseOps, ranks: int) -> str:
     if (phase.ops["kind"] == "position").any():
         named = ""
     where = ", averaged over the GPUs" if ranks > 1 else ""
-    steps = counted(phase.steps or 0, step_noun(phase.phase))
+    steps = counted(phase.steps or 0, f"steady {step_noun(phase.phase)}")
     return f"Over {steps}{size}, a step takes {milliseconds(phase.step_ms)}{where}.{named}"
 
 
@@ -160,8 +160,8 @@ def _experts_words(read: ExpertsRead) -> str:
     if read.at_most >= read.experts:
         return f"The experts' time is enough to read all {read.experts} in each layer. {even}".strip()
     return (
-        f"In their time the experts' kernels can read at most {figure(read.at_most)} of each layer's {read.experts} "
-        f"({byte_size(read.bytes_at_most)} a GPU). {even}"
+        f"In their time, overlaps included, the experts' kernels can read at most {figure(read.at_most)} of each "
+        f"layer's {read.experts} ({byte_size(read.bytes_at_most)} a GPU). {even}"
     ).strip()
 
 

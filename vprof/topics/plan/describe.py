@@ -128,7 +128,9 @@ def _of_speculation(before: Setup, after: Setup, change: Change, deployment: Dep
         yield Difference("no speculation", how="Remove the speculative settings.")
     elif after.draft_tokens != before.draft_tokens:
         has_draft_layers, flags, how = after.holding.model.has_draft_layers, [], ""
-        stated = "vprof assumes that acceptance length. Your prompts decide it, so measure it."
+        stated = (
+            "vprof assumes that acceptance length. Your prompts decide it, so measure it: the server's log reports it."
+        )
         assumptions = [] if "acceptance" in change else [stated]
         if before.draft_tokens:
             how = f"Set num_speculative_tokens to {after.draft_tokens}."

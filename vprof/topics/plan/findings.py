@@ -26,10 +26,12 @@ def below_expected(run: LoadedRun) -> Finding | None:
         f"The measured {measured_words(expected)} is well below what a healthy deployment gives: "
         f"{healthy_words(expected)}. The gap is {milliseconds(measured_ms - expected.step_ms)} a step."
     )
-    lines = []
+    lines: list[str] = []
     for status, heading in _HEADINGS.items():
         if causes := [cause for cause in expected.causes if cause.status == status]:
-            lines += [heading, *(line for cause in causes for line in _cause_lines(cause))]
+            lines.append(heading)
+            for cause in causes:
+                lines += _cause_lines(cause, told=lines)
     ruled_out: dict[str, list[str]] = {}
     for cause in expected.causes:
         if cause.status == "ruled out":
@@ -43,7 +45,7 @@ def below_expected(run: LoadedRun) -> Finding | None:
     return Finding("below-expected", kind, text, fix, expected_gain_percent=gain, evidence=expected.to_dict())
 
 
-def _cause_lines(cause: Cause) -> list[str]:
+def _cause_lines(cause: Cause, told: list[str]) -> list[str]:
     share = cause.explains_share or 0
     amount = "all of it" if share >= _ALL_OF_IT else f"{share:.0%} of it ({milliseconds(cause.explains_ms or 0)})"
     verb = "explains" if cause.status == "confirmed" else "could explain"
@@ -51,4 +53,8 @@ def _cause_lines(cause: Cause) -> list[str]:
     opening = f"- {sentence}: {cause.because}." if cause.because else f"- {sentence}."
     if cause.remedy:
         return [f"{opening} {cause.remedy}"]
-    return [f"{opening} Look for {cause.look_for}:", f"    {cause.command}"] if cause.command else [opening]
+    if not cause.command:
+        return [opening]
+    if (command := f"    {cause.command}") in told:
+        return [f"{opening} The check with {' '.join(cause.command.split()[:2])} tells this too."]
+    return [f"{opening} Look for {cause.look_for}:", command]

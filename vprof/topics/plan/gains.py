@@ -85,6 +85,7 @@ def _outlook(planner: Planner) -> Outlook:
         smaller_weights=_weights_words(with_smaller_weights),
         batching=_batching_words(with_more_requests),
         speculation=_speculation_words(drafting, planner),
+        speculation_gains=drafting is not None and (drafting.gain_percent or 0) > 0,
     )
 
 

@@ -49,10 +49,11 @@ def plan_opening(plan: Plan) -> list[Block]:
     if not plan.outcomes:
         return [*blocks, Text("No change that vprof knows of would make it fit.")]
     basis = f"calibrated on {plan.calibrated_on}" if plan.calibrated_on else "not calibrated on this run"
+    basis += ", so go by the gains more than the rates" * bool(plan.not_used and not plan.calibrated_on)
     blocks.append(Text(f"The tokens/s below are predicted, and {basis}."))
     is_slow = plan.expected and plan.expected.verdict == "well below"
     if plan.calibrated_on and is_slow and plan.expected and plan.expected.measured_step_ms == now.step_ms:
-        blocks.append(Text("They carry this run's slowness with them: first find its cause, below.", "warning"))
+        blocks.append(Text("They carry this run's slowness with them: first find its cause.", "warning"))
     return [*blocks, _table(plan)]
 
 

@@ -51,4 +51,4 @@ def expected_words(expected: Expected) -> str:
 
 
 def assumed_words(expected: Expected) -> str:
-    return f"That assumes {listed(expected.assumed)}." if expected.assumed else ""
+    return f"That assumes {listed(expected.assumed)}; tell vprof what differs." if expected.assumed else ""

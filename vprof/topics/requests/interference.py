@@ -86,7 +86,7 @@ def _words(run: LoadedRun, load: Load, found: Interference) -> str:
     text = f"{capitalised(place_words(load, loads_of(run)))}, streams lose {share} of their decoding time {cause}."
     if load.kind == "llama-benchy":
         return f"{text} It sends all its prompts at once, which also lowers its total as requests are added."
-    usual = f"A gap between tokens is usually {milliseconds(found.usual_gap_ms)}"
+    usual = f"Without a pause, a gap between tokens is {milliseconds(found.usual_gap_ms)}"
     if longest := time_words(load.itl_ms, "max"):
         return f"{text} {usual}, and the longest was {longest}."
     if not found.long_gap_ms:
@@ -115,8 +115,8 @@ def _remedy(run: LoadedRun, load: Load, found: Interference) -> tuple[str, dict[
     fix = (
         f"Read prompts in smaller pieces{', if your setting is above this' * may_be_lower_now}:\n"
         f"  --max-num-batched-tokens {new_budget}\n"
-        f"Pauses of {milliseconds(found.long_gap_ms)} then fall to about {milliseconds(new_gap_ms)}. In return, those "
-        f"prompts get their first token {milliseconds(later_ms)} later, or more. {_SAME_WORK}"
+        f"A usual pause, of {milliseconds(found.long_gap_ms)}, then falls to about {milliseconds(new_gap_ms)}. In "
+        f"return, those prompts get their first token {milliseconds(later_ms)} later, or more. {_SAME_WORK}"
     )
     predicted = {"predicted_gap_ms": new_gap_ms, "predicted_ttft_rise_ms": later_ms}
     return fix, {"advised_max_num_batched_tokens": new_budget, **predicted}

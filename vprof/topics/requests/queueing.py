@@ -138,7 +138,7 @@ def _seen_by_a_client(run: LoadedRun, load: Load) -> _Told:
     awaiting, running = awaiting_a_first_token(load) or 0, load.running or 1
     text = (
         f"Requests queue in the server. {capitalised(place_words(load, run.measured))} the first token takes "
-        f"{milliseconds(load.ttft_ms.mean or 0)} on average, and {figure(awaiting)} requests wait for one while "
+        f"{milliseconds(load.ttft_ms.mean or 0)} on average, and {figure(awaiting)} requests wait for theirs while "
         f"{figure(running)} decode."
     )
     if was_sent_at_once(load):
@@ -146,8 +146,8 @@ def _seen_by_a_client(run: LoadedRun, load: Load) -> _Told:
     wanted = load.concurrency or next_power_of_two(awaiting + running)
     fix = (
         f"A client cannot see why. If the server's --max-num-seqs is near {batch_of(load):,}, raise it towards "
-        f"{wanted:,}. If not, its KV cache is full, or prompts come faster than it reads them. To tell which, add its "
-        f"log, or ask it while the benchmark runs:\n{ASK_THE_SERVER}"
+        f"{wanted:,}. If not, its KV cache is full, or prompts come faster than it reads them. To tell which, give "
+        f"vprof its log too, or ask it while the benchmark runs:\n{ASK_THE_SERVER}"
     )
     if was_sent_at_once(load):
         fix = (

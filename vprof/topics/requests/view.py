@@ -147,7 +147,7 @@ def _gaps_words(load: Load) -> str | None:
         return None
     return (
         f"{found.long_gaps_share:.0%} of the gaps between tokens are over twice the median, and they hold "
-        f"{found.long_gaps_time_share:.0%} of the time."
+        f"{found.long_gaps_time_share:.0%} of the time. Less a usual gap for each, {found.lost_share:.0%} is lost."
     )
 
 

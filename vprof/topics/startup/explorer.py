@@ -34,7 +34,7 @@ def start_timeline(run: LoadedRun) -> Explorer | Chart | NoChart:
         lanes.insert(1, Lane("the log's lines", _longest_waits(lines), coarse=True))
         note = (
             "The start from left to right, coloured by phase. The second lane has the log's lines, each lasting until "
-            "the next: those that vprof knows, and those around a silence."
+            "the next. Routine lines are left out."
         )
         note += f" Of {len(lines):,}, the {MOST_LINES} before the longest waits are kept." * (len(lines) > MOST_LINES)
         note += " Below is what each process reported of itself." * (len(lanes) > 2)
@@ -59,7 +59,7 @@ def _line_spans(start: Start, start_log: StartLog, phases: pd.DataFrame) -> pd.D
         if is_the_cause or (at_s <= total_s and line.kind not in (LineKind.IN_REPORT, LineKind.REQUESTS)):
             note = f"{capitalised(place(Quote.of(line)))}, by {writers.of(line)}." + " It is the cause." * is_the_cause
             rows.append((round(_SECOND * min(max(at_s, 0), total_s)), line.text, note, is_the_cause))
-    lines = pd.DataFrame(rows, columns=["stamp", "name", "note", "is_the_cause"]).sort_values("stamp", kind="stable")
+    lines = pd.DataFrame(rows, columns=["stamp", "name", "note", "chosen"]).sort_values("stamp", kind="stable")
     of_its_second = lines.groupby("stamp")["name"]
     early = of_its_second.cumcount() * _SECOND // of_its_second.transform("size")
     begins = (lines["stamp"] + early).cummax()
@@ -71,5 +71,5 @@ def _line_spans(start: Start, start_log: StartLog, phases: pd.DataFrame) -> pd.D
 
 
 def _longest_waits(lines: pd.DataFrame) -> pd.DataFrame:
-    worth = (lines["end"] - lines["start"]).mask(lines["is_the_cause"], lines["end"].max())
+    worth = (lines["end"] - lines["start"]).mask(lines["chosen"], lines["end"].max())
     return lines[lines.index.isin(worth.nlargest(MOST_LINES).index)]

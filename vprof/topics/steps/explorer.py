@@ -18,7 +18,7 @@ from vprof.topics.steps.words import why_left_out
 from vprof.trace.run_trace import RunTrace
 from vprof.trace.stalls import NO_REQUESTS
 
-MOST_LISTED = 20_000  # steps
+MOST_LISTED = 50_000  # steps
 MOST_IN_A_SCENE = 64_000  # kernels, of all ranks together
 _MOST_KERNELS = 200_000  # in all the scenes, of which the page may hold fewer
 _MOST_LANES_IN_ALL = 320
@@ -103,6 +103,8 @@ def _title(trace: RunTrace, stretch: Stretch) -> str:
 
 def _note(trace: RunTrace, stretch: Stretch, most: int, kernels: int) -> str:
     words = f"What each GPU was doing, from left to right.{clock_words(trace, stretch)}"
+    if stretch.step is not None and len(stretch.ranks) > 1:
+        words += " The view runs from the first rank's start of the step to the last one's end."
     if len(stretch.ranks) > MOST_LANES:
         words += f" {MOST_LANES} of its {len(stretch.ranks):,} ranks are shown."
     if kernels > most:

@@ -1,5 +1,6 @@
 """The answer, whatever the inputs: the rate or the failure, whether that is normal, and what to do first."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -90,21 +91,24 @@ def _rate(run: LoadedRun) -> Conclusion | None:
     if step.source and step.source.kind == "startup":
         comparison += f" {startup_words(startup_of(run))}"
     if step.finding == "below-expected":  # its first sentence is the comparison
-        step = replace(step, text=first_sentence(step.text)[1])
+        step = replace(step, text=f"Find the cause. {first_sentence(step.text)[1]} Once it is closed:")
     if rate and rate.prompt_steps and is_normal is not None:
         comparison = f"In pure decode, {comparison[0].lower()}{comparison[1:]}"
     return Conclusion("rate", text, step, is_normal, comparison)
 
 
 def _is_it_normal(run: LoadedRun) -> tuple[bool | None, str]:
-    expected, ceiling, unknown = expected_of(run), ceiling_or_need(run), "Whether that is normal is unknown"
+    expected, ceiling, unknown = expected_of(run), ceiling_or_need(run), "Whether this speed is normal is unknown"
     if not isinstance(ceiling, str) and ceiling.mismatch:
         return None, f"{unknown}, as it does not fit what vprof assumes of the model and the GPU."
     if expected:
         words = f"{expected_words(expected)} {assumed_words(expected)}".strip()
         if expected.verdict:
             return expected.verdict in ("normal", "above"), words
-        return None, f"{unknown}: that needs the rate of decoding with no profiler, as --rate. {words}"
+        traced = ceiling.measured_tokens_per_s_per_request if not isinstance(ceiling, str) else None
+        if run.has_trace and (traced or 0) >= (expected.tokens_per_s_per_request_low or math.inf):
+            return True, f"Even with the profiler, that is no slower than normal. {words}"
+        return None, f"{unknown} without the rate of decoding with no profiler, which vprof takes as --rate. {words}"
     if not isinstance(ceiling, str):
         lack = "" if run.model else " without the model's config.json"
         return None, f"{unknown}{lack}. {limit_words(ceiling)}"
@@ -145,7 +149,7 @@ def _part_of_a_run(run: LoadedRun) -> Conclusion | None:
     if (loads := timed_loads(run)) and are_of_several_servers(loads):
         text = "Results of one load differ too much to be one server's, so none stands for the run."
         compare = "Give one server's files alone, or set two runs side by side:\n  vprof diff BEFORE AFTER"
-        return Conclusion("other", text, plain_step(run, "", compare))
+        return Conclusion("other", text, plain_step("", compare))
     if loads:
         text = f"None of the {len(loads):,} loads gives a rate of decoding."
     elif shares := shares_of(run):

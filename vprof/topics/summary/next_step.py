@@ -3,13 +3,12 @@
 from dataclasses import dataclass, field
 
 from vprof import thresholds
-from vprof.finding import Finding, gain_words
+from vprof.finding import Finding, commands_in, gain_words
 from vprof.phrases import RECORD_COMMAND, figure
 from vprof.result import NOT_IN_JSON
 from vprof.run.loaded import LoadedRun
 from vprof.topics.advice import for_engine
 from vprof.topics.ceiling.analysis import ADD_THE_MODEL
-from vprof.topics.commands import commands_in
 from vprof.topics.plan.best import fastest_change, larger_batch
 from vprof.topics.plan.expected import expected_of
 from vprof.topics.plan.planner import known_planner
@@ -38,8 +37,8 @@ class NextStep:
         return cls(finding.text, finding.fix, finding.commands, finding.id, gain_words(finding), finding)
 
 
-def plain_step(run: LoadedRun, text: str, fix: str, gain: str = "") -> NextStep:
-    return NextStep(text, fix, commands_in(run, fix), gain=gain)
+def plain_step(text: str, fix: str, gain: str = "") -> NextStep:
+    return NextStep(text, fix, commands_in(fix), gain=gain)
 
 
 def step_for_the_rate(run: LoadedRun) -> NextStep:
@@ -66,7 +65,7 @@ def step_for_the_start(run: LoadedRun) -> NextStep:
     findings = [finding for finding in findings_of(run) if finding.kind != "capture"]
     if chosen := next((finding for finding in findings if finding.kind == "startup"), next(iter(findings), None)):
         return NextStep.of(chosen)
-    return plain_step(run, "Nothing in the start needs changing.", _FOR_A_RATE)
+    return plain_step("Nothing in the start needs changing.", _FOR_A_RATE)
 
 
 def step_without_a_rate(run: LoadedRun) -> NextStep:
@@ -74,7 +73,7 @@ def step_without_a_rate(run: LoadedRun) -> NextStep:
     if finding := next((finding for finding in findings_of(run) if finding.kind != "capture"), None):
         return NextStep.of(finding)
     fix = f"Add the server's log and the model's config.json, or {_ASK_THE_SERVER}"
-    return plain_step(run, "These inputs do not show how fast the server is.", fix)
+    return plain_step("These inputs do not show how fast the server is.", fix)
 
 
 def _is_small(finding: Finding) -> bool:
@@ -101,7 +100,7 @@ def planned_step(run: LoadedRun, or_a_larger_batch: bool = True) -> NextStep | N
         "For the other changes:",
         "  vprof plan INPUT...",
     ]
-    return plain_step(run, text, "\n".join(filter(None, lines)), gain)
+    return plain_step(text, "\n".join(filter(None, lines)), gain)
 
 
 def _change_words(outcome: Outcome) -> str:
@@ -124,10 +123,10 @@ def _no_fault(run: LoadedRun) -> NextStep:
     text = "These inputs show no fault."
     if run.model is None:
         unknown = [f" --{name} {value}" for name, value in _NEEDED.items() if not run.deployment.is_shown(name)]
-        return plain_step(run, text, f"{ADD_THE_MODEL}\n  vprof summarize INPUT... MODEL_FOLDER{''.join(unknown)}")
+        return plain_step(text, f"{ADD_THE_MODEL}\n  vprof summarize INPUT... MODEL_FOLDER{''.join(unknown)}")
     if run.trace.host_only and run.trace.ranks:
-        return plain_step(run, text, "To compare it with another run:\n  vprof diff BEFORE AFTER")
+        return plain_step(text, "To compare it with another run:\n  vprof diff BEFORE AFTER")
     if run.has_trace:
-        return plain_step(run, text, "For each operation against what the GPU can do:\n  vprof ops INPUT...")
+        return plain_step(text, "For each operation against what the GPU can do:\n  vprof ops INPUT...")
     trace = "A trace shows where each step's time goes"
-    return plain_step(run, text, for_engine(run, vllm=f"{trace}:\n  {RECORD_COMMAND}", other=f"{trace}."))
+    return plain_step(text, for_engine(run, vllm=f"{trace}:\n  {RECORD_COMMAND}", other=f"{trace}."))

@@ -29,6 +29,7 @@ from vprof.trace.phases import Phase, main_phase
 
 _TOP_KERNELS = 5
 _LARGEST_BARS = 5
+_OF_ANOTHER_LOAD = " A table does not show how many requests shared a step, so that need not match the rate above."
 
 
 def overview_parts(summary: Summary) -> list[Part]:
@@ -128,7 +129,7 @@ def _of_tables(summary: Summary) -> Iterator[Part]:
         return
     yield _with_bars(Need.FIRST, role_shares_view(shares))
     if ops := summary.table_ops:
-        other_load = " A table does not show its load, which need not be that of the rate above." * bool(summary.rate)
+        other_load = _OF_ANOTHER_LOAD * bool(summary.rate)
         step = Text(table_step_words(ops.phases[0]) + other_load)
         yield from (part(Need.MIDDLE, block) for block in (step, *table_brief(ops)))
     else:

@@ -22,7 +22,7 @@ _NO_NAMES = {"vllm", "sglang", "server", "worker", "head", "node", "model", "api
 
 def post_of(run: LoadedRun) -> str:
     clean = cache(Anonymiser(host for host in _hosts(run) if host.lower() not in _NO_NAMES))
-    made_by = f"Made by vprof {__version__}, with addresses, machines' names and folders taken out."
+    made_by = f"Made by vprof {__version__}, without addresses or home folders. INPUT... stands for the run's files."
     parts = [part(Need.ALWAYS, Heading(run_title(run))), *summary_parts(summary_of(run))]
 
     def height(blocks: Sequence[Block]) -> int:

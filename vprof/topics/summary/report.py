@@ -42,7 +42,7 @@ def report_page(run: LoadedRun) -> Page:
 def diff_page(diff: Diff, before: LoadedRun, after: LoadedRun) -> Page:
     is_of_starts = [change.subject for change in diff.changes][:1] == ["startup"]
     step = step_for_the_start(after) if is_of_starts else conclusion_of(after).next_step
-    sections = diff_sections(diff, _what_next(step, "the run after"))
+    sections = diff_sections(diff, _what_next(step, "the second run"))
     return Page(f"Before and after: {run_title(after)}", [before.label, after.label], sections, diff.simulated)
 
 

@@ -29,7 +29,7 @@ def what_ran(run: LoadedRun) -> dict[str, str]:
         "Hardware": _hardware(run),
         "Flags": " ".join(_flags(run)),
         "Capture": _capture(run),
-        "Fine": "; ".join(_known_to_be_fine(run)),
+        "Known good": "; ".join(_known_to_be_fine(run)),
     }
     return {label: text for label, text in lines.items() if text}
 
