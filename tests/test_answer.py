@@ -3,8 +3,10 @@
 import csv
 import io
 import json
+import math
 
 import pytest
+from rich.text import Text as Styled
 
 import vprof
 from tests.logs.support import error, server, stats
@@ -50,6 +52,16 @@ def test_a_spark_owners_files_open_with_the_rate_and_say_what_ran(corpus):
     assert '"method": "mtp"' in told["next_step"]["commands"][0]
     for words in ("vLLM 0.25.2", "2 x NVIDIA GB10 on 2 hosts, TP 2 over RDMA", "--max-num-seqs 12", "NCCL uses RDMA"):
         assert words in printed.words
+
+
+def test_it_fits_a_narrow_terminal_too(samples, monkeypatch):
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    monkeypatch.setenv("COLUMNS", "70")
+    lines = Styled.from_ansi(
+        command("summarize", samples / "simulated-two-sparks", samples / "simulated-moe").out
+    ).split()
+    assert 40 <= sum(max(math.ceil(len(line) / 70), 1) for line in lines) <= MOST_LINES
+    assert lines[-1].plain.startswith("This is cut to fit one screen")
 
 
 def test_a_failure_outranks_the_rate(tmp_path):

@@ -13,7 +13,7 @@ from vprof.cli.main import app
 
 PINNED = Path(__file__).with_name("public-surface.txt")
 SAMPLES = Path(__file__).parent.parent / "sample_traces"
-_KEYED_BY_DATA = ("roles_ms", "role_shares", "slower_percent", "evidence")
+_KEYED_BY_DATA = ("roles_ms", "role_shares", "slower_percent", "reasons", "evidence")
 
 
 def commands():
@@ -61,6 +61,7 @@ def json_keys(folder):
         ("scaling", *sizes),
         ("diff", *sizes[:2]),
         ("diff", logs, logs),
+        ("sql", "SELECT 1 WHERE 0", sizes[0]),
         ("doctor",),
         ("cache",),
     ]

@@ -34,9 +34,9 @@ _IPV4 = re.compile(
 _IPV6 = re.compile(r"(?<![\w:])[0-9a-f:]*:[0-9a-f:]*:[0-9a-f]+(?!\w)", re.IGNORECASE)
 _MAC = re.compile(r"\b(?:[0-9a-f]{2}:){5}[0-9a-f]{2}\b", re.IGNORECASE)
 _HOME = re.compile(r"""(?:(?:[A-Z]:)?[^\s'"(=:]*?)[/\\](?:home\d?|homes|[Uu]sers)[/\\]+[^\s/\\'",:;)]+""")
-# Routes, devices, and the folder inside a container in Docker's -v are the same for everybody.
+# Routes, the system's folders, and the folder inside a container in Docker's -v are the same for everybody.
 _FOLDERS = re.compile(
-    r"""(?<![\w./~*-])(?<!:(?=/root/\.))(?<!:(?=//))/(?!(?:v\d|dev|proc|sys)/)(?:[^\s/'",:;()]+/)+(?=[^\s/])"""
+    r"""(?<![\w./~*-])(?<!:(?=/root/\.))(?<!:(?=//))/(?!(?:v\d|dev|proc|sys|usr|lib|etc)/)(?:[^\s/'",:;()]+/)+(?=[^\s/])"""
 )
 
 

@@ -69,8 +69,8 @@ def bottom_of_the_answer(page):
 
 def take_screenshot(output):
     """The answer, and a close-up of a typical step."""
-    left_out = """#answer ~ :not(#timeline), #timeline > h2, .live > :not(.scene), .scene .muted:not(.detail *),
-        .longest, footer"""
+    left_out = """#answer ~ :not(#timeline), #timeline > h2, .live > :not(.scene), footer,
+        .scene .muted:not(.detail *)"""
     with tempfile.TemporaryDirectory() as folder, open_tab() as tab:
         path = Path(folder, "report.html")
         assert (

@@ -102,6 +102,7 @@ def test_on_a_phone_no_flag_breaks_and_main_figures_show(tab, sample_page):
     assert table.get_by_text("lost ms").is_visible() and not table.get_by_text("weight").is_visible()
     table.get_by_role("button", name="More columns").click()
     assert table.get_by_text("weight").is_visible()
+    assert tab.open(sample_page).locator(".more-columns:visible").count() == 0
 
 
 def test_it_links_to_its_sections_and_the_menu_stays_in_view(tab, sample_page):

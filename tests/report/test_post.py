@@ -8,6 +8,8 @@ from markdown_it import MarkdownIt
 from tests.logs.support import error, say, server
 from tests.support import cli
 from vprof.anonymous import Anonymiser
+from vprof.catalog.failures import FAILURES
+from vprof.catalog.failures.entry import parts_of
 from vprof.render.blocks import Code, Facts, Heading, Text
 from vprof.render.markdown import as_markdown
 
@@ -95,6 +97,12 @@ def test_what_is_taken_out(given, cleaned):
 )
 def test_what_stays(text):
     assert Anonymiser([])(text) == text
+
+
+def test_no_remedy_is_spoiled():
+    parts = [part.text for failure in FAILURES for part in parts_of(failure.remedy)]
+    assert len(parts) > 100
+    assert [text for text in parts if Anonymiser([])(text) != text] == []
 
 
 @pytest.mark.parametrize(

@@ -243,3 +243,12 @@ def test_scenes_past_the_pages_room_are_left_out_and_counted(tab, samples, tmp_p
     browser = opened(Chromium(tab), report(tmp_path / "page.html", samples / "simulated-tp2.sqlite"))
     held = len(browser.texts(".step-list tbody tr:not(.not-held)"))
     assert 0 < held < 12 and f"holds the kernels of {held} of the 12" in browser.text(".left-out")
+
+
+def test_a_trace_that_only_a_cluster_could_read_still_gives_a_page(samples, tmp_path, monkeypatch):
+    def unreadable(*_):
+        raise vprof.VprofError("no nsys was found.")
+
+    monkeypatch.setattr("vprof.run.trace_files.TraceFiles.events", unreadable)
+    text = report(tmp_path / "page.html", samples / "simulated-tp2.sqlite").read_text()
+    assert "Step time through the run" in text and "could not be read on this machine: no nsys" in text

@@ -7,7 +7,7 @@ TERMS = {
     "per request": "The speed that one user sees as the reply streams.",
     r"in all(?! the| s\b)": "All the requests that run at once, added together.",
     "healthy deployment": "vprof's prediction for this model on these GPUs, with CUDA graphs and a fast link.",
-    "(?:decode |prefill |mixed )?steps?(?! down| logged)": (
+    "(?:decode |prefill |mixed )?steps?(?! down| up there| logged)": (
         "One pass through the model. A decode step gives each running request its next token, a prefill step reads"
         " prompts, and a mixed step does both."
     ),

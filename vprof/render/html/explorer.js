@@ -116,7 +116,8 @@ class Explorer {
   }
 
   lengthWords(span) {
-    return span.lane.coarse && span.length < 1000 ? "under 1 s" : this.units.length(span.length);
+    if (!span.lane.coarse) return this.units.length(span.length);
+    return span.length < 1000 ? "under 1 s" : this.units.length(span.length - (span.length % 1000));
   }
 
   describe(span) {
@@ -145,12 +146,12 @@ class Explorer {
     this.part("key").replaceChildren(...rows.map((row) => element("span", {}, swatch(row.colour), row.label)));
   }
 
-  // The same work on several ranks is listed once, by its longest.
+  // The same work on several ranks or in several layers is listed once, by its longest.
   showLongest(spans) {
     const lists = new Map();
     for (const span of spans.filter((each) => each.kind.list).sort((a, b) => b.length - a.length)) {
       if (!lists.has(span.kind.list)) lists.set(span.kind.list, new Map());
-      const [list, work] = [lists.get(span.kind.list), `${span.kind.name} ${placeInModel(span)}`];
+      const [list, work] = [lists.get(span.kind.list), `${span.kind.name} ${span.kind.op}`];
       if (list.size < LONGEST_LISTED && !list.has(work)) list.set(work, span);
     }
     const tables = [...lists].sort(([a], [b]) => b.localeCompare(a)).map(([title, list]) => {

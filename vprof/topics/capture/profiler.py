@@ -14,7 +14,8 @@ from vprof.trace.profiler_cost import ProfilerCost
 _PROFILER_CONFIG_SINCE = (0, 13)
 _MOST_COSTS = 4
 _GIVE_THE_RATE = (
-    "Measure one request's tokens/s without the profiler, and pass it as --rate:\n  vprof summarize INPUT... --rate N\n"
+    "Measure the rate per request under the same load without the profiler, and pass it as --rate:\n"
+    "  vprof summarize INPUT... --rate N\n"
 )
 
 

@@ -44,7 +44,9 @@ def ceiling_details(ceiling: Ceiling) -> list[Block]:
 
 
 def ceiling_brief(ceiling: Ceiling) -> list[Block]:
-    return [Text(limit_words(ceiling)), *_measured(ceiling)]
+    """The measured rate is a share "of that", so the two stay in one paragraph."""
+    measured, *cautions = _measured(ceiling) or [Text("")]
+    return [Text(f"{limit_words(ceiling)} {measured.text}".strip(), measured.tone), *cautions]
 
 
 def _part_columns(ceiling: Ceiling) -> list[Column]:
@@ -80,8 +82,8 @@ def limit_words(ceiling: Ceiling) -> str:
     return f"{opening} bandwidth allows {rate}{total} at batch {ceiling.batch:,}{replicas}."
 
 
-def _measured(ceiling: Ceiling) -> list[Block]:
-    lines: list[Block] = []
+def _measured(ceiling: Ceiling) -> list[Text]:
+    lines = []
     if ceiling.measured_tokens_per_s_per_request is not None:
         seen = f"Measured, from {ceiling.measured_source}: {figure(ceiling.measured_tokens_per_s_per_request)}"
         if ceiling.share_of_ceiling is None:

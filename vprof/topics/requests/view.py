@@ -22,6 +22,7 @@ from vprof.topics.requests.words import (
 from vprof.topics.steps.words import streaming_words
 
 _MOST_LOADS, _BRIEF_LOADS, _MOST_POSITIONS = 40, 8, 16
+_MAIN_POSITIONS = 5
 _ROUNDING = 0.95
 _NAME = Column("load", "load")
 _RATES = (
@@ -208,6 +209,9 @@ def _speculation(loads: Sequence[Load]) -> list[Block]:
         | {str(position): 100 * rate for position, rate in enumerate(load.acceptance_by_position, 1)}
         for load, name in drafting
     ]
-    columns = [Column("length", "tokens a step", ".2f"), *(Column(str(each), str(each), ".0f") for each in positions)]
+    columns = [
+        Column("length", "tokens a step", ".2f"),
+        *(Column(str(each), str(each), ".0f", minor=each > _MAIN_POSITIONS) for each in positions),
+    ]
     title = "Speculation" + ", and the % accepted at each draft position" * bool(positions)
     return [Heading(title), Table(pd.DataFrame(rows), [*[_NAME] * (len(loads) > 1), *columns], _MOST_LOADS)]

@@ -16,6 +16,7 @@ from vprof.topics.startup.words import ACTIVITY_WORDS, during, failed_requests_w
 _LEAST_SHOWN_S = 0.05
 _LARGEST_PHASES = 4
 _MOST_GAPS = 5
+_LONGEST_IN_A_TABLE = 80
 _MOST_IN_FULL = 5
 _LONGEST_OUTER_ERROR = 240
 
@@ -75,7 +76,13 @@ def _headline(start: Start, startup: Startup | None = None) -> str:
 
 def _overview(startup: Startup) -> Table:
     rows = [
-        (start.number, start.outcome, start.total_s, PHASE_WORDS.get(start.stopped_in or ""), start.cause)
+        (
+            start.number,
+            start.outcome,
+            start.total_s,
+            PHASE_WORDS.get(start.stopped_in or ""),
+            start.cause and shortened(start.cause, _LONGEST_IN_A_TABLE),
+        )
         for start in startup.starts
     ]
     columns = [

@@ -6,9 +6,12 @@ import numpy as np
 import pandas as pd
 
 from vprof.catalog.roles import IDLE_ROWS
+from vprof.errors import VprofError
 from vprof.phrases import milliseconds, step_noun
-from vprof.render.chart import MOST_LANES, Chart, NoChart
+from vprof.render.blocks import Text
+from vprof.render.chart import MOST_LANES
 from vprof.render.explorer import Explorer, Lane, Scene, StepList
+from vprof.render.section import SectionPart
 from vprof.run.loaded import LoadedRun
 from vprof.topics.steps.analysis import steps_of
 from vprof.topics.steps.charts import step_times_chart, timeline_charts
@@ -25,7 +28,15 @@ _MOST_LANES_IN_ALL = 320
 _MOST_STALLS = 3  # that are sure of a place
 
 
-def steps_timeline(run: LoadedRun) -> Sequence[Explorer | Chart | NoChart]:
+def steps_timeline(run: LoadedRun) -> Sequence[SectionPart]:
+    try:
+        return _timeline(run)
+    except VprofError as error:  # as when only Dask's workers can read the traces
+        why = f"The kernels are left out, as their events could not be read on this machine: {error}"
+        return [step_times_chart(steps_of(run)), Text(why, "muted")]
+
+
+def _timeline(run: LoadedRun) -> Sequence[SectionPart]:
     trace, typical = run.trace, typical_step(run)
     stills = [step_times_chart(steps_of(run)), *timeline_charts(typical)]
     if typical and typical.stretch.step is None:

@@ -134,7 +134,6 @@ def _of_tables(summary: Summary) -> Iterator[Part]:
         yield from (part(Need.MIDDLE, block) for block in (step, *table_brief(ops)))
     else:
         yield part(Need.LOW, *longest_kernels(shares, _TOP_KERNELS))
-    yield part(Need.LAST if summary.rate else Need.MIDDLE, *table_limits(shares, has_a_step=bool(ops)))
 
 
 def _of_the_rest(summary: Summary) -> Iterator[Part]:
@@ -153,6 +152,9 @@ def _of_the_rest(summary: Summary) -> Iterator[Part]:
     yield part(Need.LAST, *clocks_brief(summary.gpu_clocks))
     yield from (part(Need.MIDDLE, Text(note, "muted")) for note in summary.notes)
     yield _of_the_start(summary)
+    if isinstance(summary.kernels, KernelShares):
+        limits = table_limits(summary.kernels, has_a_step=bool(summary.table_ops))
+        yield part(Need.LAST if summary.rate else Need.MIDDLE, *limits)
 
 
 def _of_the_start(summary: Summary) -> Part:

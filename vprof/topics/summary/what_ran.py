@@ -144,7 +144,7 @@ def _known_to_be_fine(run: LoadedRun) -> Iterator[str]:
         if serving.peak_waiting == 0:
             yield "the log shows no queue"
         if serving.peak_kv_percent is not None and serving.peak_kv_percent < thresholds.KV_CACHE_TO_FILL_PERCENT:
-            yield f"the KV cache has room (at most {serving.peak_kv_percent:.0f}% full)"
+            yield f"the KV cache has room (at most {max(serving.peak_kv_percent, 1):.0f}% full)"
     counted_loads = [load for load in run.measured if load.requests and load.failed is not None]
     if counted_loads and not found & {"requests-failing", "server-crashed"}:
         yield "no request failed"
