@@ -80,7 +80,12 @@ def test_a_start_alone_is_told_what_shortens_it_and_not_what_speeds_serving(tmp_
     slow = answer(saved(tmp_path / "slow.log", server(compile=200, config="enforce_eager=True, ")))
     assert (slow["about"], slow["next_step"]["finding"]) == ("start", "cold-compile")
     quick = answer(saved(tmp_path / "quick.log", server()))
-    assert (quick["next_step"]["finding"], quick["comparison"]) == (None, "No phase of it is unusually long.")
+    assert (quick["next_step"]["finding"], quick["comparison"]) == (
+        None,
+        "vprof finds nothing that would shorten it much.",
+    )
+    tail = answer(saved(tmp_path / "tail.log", server()[-4:]))
+    assert (tail["comparison"], tail["next_step"]["text"]) == (None, "These inputs show only part of the start.")
 
 
 def test_a_fault_of_the_capture_follows_the_answer_unless_it_voids_it(corpus, nsys):

@@ -24,6 +24,7 @@ from vprof.topics.startup.view import startup_words
 from vprof.topics.summary.measured import link_words, speed_words, timed_loads
 from vprof.topics.summary.next_step import (
     NextStep,
+    holds_a_whole_start,
     plain_step,
     planned_step,
     step_for_the_rate,
@@ -123,10 +124,11 @@ def _start(run: LoadedRun) -> Conclusion | None:
     startup = startup_of(run)
     if not holds_a_start(run) or run.sifted.log_is_foreign or not startup.starts:
         return None
-    can_be_shorter = any(finding.saves_s for finding in findings_of(run))
-    comparison = "That is longer than it need be." if can_be_shorter else None
-    if startup.main and startup.main.outcome == "ready":
-        comparison = comparison or "No phase of it is unusually long."
+    comparison = None
+    if any(finding.saves_s for finding in findings_of(run)):
+        comparison = "That is longer than it need be."
+    elif holds_a_whole_start(run):
+        comparison = "vprof finds nothing that would shorten it much."
     return Conclusion("start", startup_words(startup), step_for_the_start(run), comparison=comparison)
 
 

@@ -15,6 +15,7 @@ from vprof.topics.plan.planner import known_planner
 from vprof.topics.plan.result import Outcome
 from vprof.topics.plan.words import signed_percent, span
 from vprof.topics.rate import profilers_share
+from vprof.topics.startup.analysis import startup_of
 from vprof.topics.together import findings_of
 
 _ASK_THE_SERVER = "ask the server under load:\n  vprof summarize http://HOST:8000"
@@ -65,7 +66,14 @@ def step_for_the_start(run: LoadedRun) -> NextStep:
     findings = [finding for finding in findings_of(run) if finding.kind != "capture"]
     if chosen := next((finding for finding in findings if finding.kind == "startup"), next(iter(findings), None)):
         return NextStep.of(chosen)
-    return plain_step("Nothing in the start needs changing.", _FOR_A_RATE)
+    if holds_a_whole_start(run):
+        return plain_step("These inputs show no fault.", _FOR_A_RATE)
+    return plain_step("These inputs show only part of the start.", "Give the server's log from its first line.")
+
+
+def holds_a_whole_start(run: LoadedRun) -> bool:
+    start = startup_of(run).main
+    return start is not None and start.whole and start.outcome == "ready"
 
 
 def step_without_a_rate(run: LoadedRun) -> NextStep:
