@@ -15,7 +15,14 @@ from pathlib import Path
 from websockets.sync.client import connect
 
 _PATIENCE_S = 30
-_KEYS = {"ArrowRight": "\ue014", "ArrowLeft": "\ue012", "ArrowDown": "\ue015", "Control": "\ue009", "Enter": "\ue007"}
+_KEYS = {
+    "ArrowRight": "\ue014",
+    "ArrowLeft": "\ue012",
+    "ArrowDown": "\ue015",
+    "Shift": "\ue008",
+    "Control": "\ue009",
+    "Enter": "\ue007",
+}
 _OFFLINE = {
     "network.dns.disabled": True,
     "network.captive-portal-service.enabled": False,

@@ -39,16 +39,18 @@ def test_html_is_not_written_under_a_markdown_name(samples, tmp_path):
 
 
 def test_no_secret_home_folder_or_address_is_in_it(tmp_path):
-    cause = "RuntimeError: quartz7 lost 10.1.2.3:29500 reading /home/alice/w.bin with HF_TOKEN=plantedSecret0123456789"
+    cause = (
+        "RuntimeError: quartz7 lost 10.1.2.3:29500 reading /home/someuser/w.bin with HF_TOKEN=plantedSecret0123456789"
+    )
     lines = [
-        *(line.replace("ours/tiny", "/home/alice/models/tiny") for line in server()[:6]),
+        *(line.replace("ours/tiny", "/home/someuser/models/tiny") for line in server()[:6]),
         "quartz7:3:3 [0] NCCL INFO comm 0x1 rank 0 nRanks 2 nNodes 2 localRanks 1 localRank 0 MNNVL 0",
         error(20, cause),
         say(20, "EngineCore failed to start.", level="ERROR"),
     ]
     (log := tmp_path / "server.log").write_text("\n".join(lines))
     text = post(tmp_path, log)
-    assert [word for word in ("alice", "quartz7", "10.1.2.3", "planted", str(tmp_path)) if word in text] == []
+    assert [word for word in ("someuser", "quartz7", "10.1.2.3", "planted", str(tmp_path)) if word in text] == []
     assert "RuntimeError: host-1 lost `ADDRESS:29500` reading `~/w.bin`" in text
 
 
@@ -68,15 +70,15 @@ def test_real_logs_give_short_posts_without_their_addresses(corpus, tmp_path):
         ("at 3c:6d:66:0a:1b:2c", "at ADDRESS"),
         ("on ip-172-31-4-9 or 192.168.1...", "on ADDRESS or ADDRESS..."),
         ("http://me:pw@gpu.example.com/v1/models", "http://HOST/v1/models"),
-        ("from gpu-3.lab.example.edu, by bob@example.org", "from HOST, by ADDRESS"),
+        ("from gpu-3.lab.example.edu, by someuser@example.org", "from HOST, by ADDRESS"),
         (
             "to (myhead, 1) myhead:29500 host='box9' ('box8', 6379)",
             "to (myhead, 1) HOST:29500 host='HOST' ('HOST', 6379)",
         ),
         ("spark-1 and spark-10, spark-1.log", "host-1 and host-2, host-1.log"),
-        ("/Users/bob/m /mnt/nfs/home/bob ../home/bob/x", "~/m ~ ~/x"),
-        ("C:\\Users\\bob\\run.log", "~\\run.log"),
-        ("'/scratch/bob/run/server.log' PATH=/data/bob/bin", "'.../server.log' PATH=.../bin"),
+        ("/Users/someuser/m /mnt/nfs/home/someuser ../home/someuser/x", "~/m ~ ~/x"),
+        ("C:\\Users\\someuser\\run.log", "~\\run.log"),
+        ("'/scratch/someuser/run/server.log' PATH=/data/someuser/bin", "'.../server.log' PATH=.../bin"),
         (f"{Path.home()}/x.log", "~/x.log"),
     ],
 )

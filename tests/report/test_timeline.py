@@ -133,6 +133,16 @@ def test_the_keyboard_walks_from_kernel_to_kernel_and_rank_to_rank(browser, two_
     assert AS_TEXT in browser.text(DETAIL)
 
 
+def test_shift_and_an_arrow_pan_by_a_quarter_of_the_view(browser, two_ranks):
+    choose_the_slowest(opened(browser, two_ranks))
+    browser.click(*spot(browser, 530, lane=0))
+    browser.press("=")
+    low, high = in_view_ms(browser)
+    browser.press("Shift", "ArrowLeft")
+    quarter = (high - low) / 4
+    assert in_view_ms(browser) == pytest.approx([low - quarter, high - quarter], abs=0.002)
+
+
 def test_the_steps_sort_and_are_chosen_in_the_list_and_in_the_chart(browser, two_ranks):
     numbers = "#timeline .step-list tbody td:first-child"
     assert opened(browser, two_ranks).texts(numbers) == list("012345")
@@ -210,6 +220,16 @@ def test_without_scripts_the_pictures_remain(tab, sparks_page):
         assert page.locator(".explorer canvas:visible").count() == 0
     titles = ["Step time through the run", "One typical decode step", "Close-up", "The start in time"]
     assert shown == [f"{title} (simulated)" for title in titles]
+
+
+def test_in_print_the_pictures_take_the_timelines_place(tab, sparks_page):
+    with tab.page.context.browser.new_context(offline=True) as context:
+        page = context.new_page()
+        page.goto(sparks_page.as_uri())
+        pictures, canvases = (page.locator(f".explorer {tag}:visible") for tag in ("figure", "canvas"))
+        assert pictures.count() == 0 < canvases.count()
+        page.emulate_media(media="print")
+        assert (pictures.count(), canvases.count()) == (4, 0)
 
 
 def test_sixteen_ranks_stay_small_and_hold_the_steps_that_matter(tab, tmp_path, monkeypatch):
