@@ -9,6 +9,7 @@ from vprof.log.starts import StartLog
 from vprof.tables.line_kinds import LineKind
 from vprof.tables.log import Line
 
+NCCL_LINES = (LineKind.COMMUNICATOR, LineKind.CHANNEL, LineKind.NO_RDMA)
 _RANK_IN_NAME = re.compile(r"[A-Za-z]+(?:[ _-](?:rank=|TP|PP))(\d{1,6})(?:_EP\d+)?")
 
 
@@ -28,10 +29,7 @@ class Writers:
         # A worker renames itself as it starts, so its last name is the fullest.
         self._lines = {self._key(line): line for line in start_log.lines if line.process or line.pid is None}
         self._ranks = self._find_ranks(start_log)
-        self._hosts = {
-            _place(line): line.text.rpartition(" on ")[2]
-            for line in start_log.lines_of(LineKind.COMMUNICATOR, LineKind.CHANNEL, LineKind.NO_RDMA)
-        }
+        self._hosts = {_place(line): nccl_host(line) for line in start_log.lines_of(*NCCL_LINES)}
         places = {
             _place(line)
             for line in start_log.lines_of(LineKind.JOINING, LineKind.JOINED, LineKind.LOADED, LineKind.WEIGHTS_READ)
@@ -61,6 +59,11 @@ class Writers:
             claims = Counter(rank for found in said.values() for rank in found)
             ranks |= {key: min(found) for key, found in said.items() if len(found) == 1 and claims[min(found)] == 1}
         return ranks
+
+
+def nccl_host(line: Line) -> str:
+    """Each of `NCCL_LINES` ends with the host that wrote it."""
+    return line.text.rpartition(" on ")[2]
 
 
 def _place(line: Line) -> tuple[str, str, str]:

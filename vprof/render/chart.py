@@ -154,12 +154,12 @@ def draw_bars(
     ax.barh(range(len(names)), end - start, name_lanes(ax, names, x_label), start, color=colours)
 
 
-def thinned(frame: pd.DataFrame, column: str) -> pd.DataFrame:
+def thinned(frame: pd.DataFrame, column: str, most: int = MOST_POINTS) -> pd.DataFrame:
     """The least and the greatest of each stretch, so that no outlier is lost."""
     frame = frame.dropna(subset=column)
-    if len(frame) <= MOST_POINTS:
+    if len(frame) <= most:
         return frame
-    stretches = frame[column].groupby(np.arange(len(frame)) * (MOST_POINTS // 2) // len(frame))
+    stretches = frame[column].groupby(np.arange(len(frame)) * (most // 2) // len(frame))
     return frame.loc[np.union1d(stretches.idxmin(), stretches.idxmax())]
 
 

@@ -1,6 +1,7 @@
 """Blocks on a terminal."""
 
 import functools
+import math
 import textwrap
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -39,10 +40,10 @@ def _width(console: Console) -> int:
 def height(blocks: Iterable[Block]) -> int:
     """The lines that `show` would fill. A command is not wrapped, so the terminal breaks a long one."""
     console = Console(force_jupyter=False)
-    width = _width(console)
-    return sum(
-        1 + max(cell_len(text) - 1, 0) // console.width * console.is_terminal for text, _ in _lines(blocks, width)
-    )
+    lengths = [cell_len(text) for text, _ in _lines(blocks, _width(console))]
+    if not console.is_terminal:
+        return len(lengths)
+    return sum(max(math.ceil(length / console.width), 1) for length in lengths)
 
 
 def as_text(blocks: Iterable[Block]) -> str:

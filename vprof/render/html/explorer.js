@@ -6,7 +6,7 @@ const LONGEST_NAME = 70; // where it stands before the figures
 
 const inUnit = (value, size, name, step) => {
   const digits = clamp(Math.ceil(-Math.log10(step / size) - 1e-9), 0, 6);
-  return `${(value / size).toLocaleString("en", { minimumFractionDigits: digits, maximumFractionDigits: digits })} ${name}`;
+  return `${withDecimals(value / size, digits)} ${name}`;
 };
 
 // By the unit of the data. A length is rounded as in the page's text, and an instant finely enough for `step`.

@@ -13,11 +13,14 @@ const whole = (value) => value.toLocaleString("en");
 
 const shortened = (text, letters) => (text.length > letters ? `${text.slice(0, letters - 1)}\u2026` : text);
 
+const withDecimals = (value, digits) =>
+  value.toLocaleString("en", { minimumFractionDigits: digits, maximumFractionDigits: digits });
+
 // Three significant digits, as `phrases.figure` rounds.
 function figure(value) {
   const size = Math.abs(value);
   const digits = size >= 99.95 ? 0 : size >= 9.995 ? 1 : size >= 0.1 || size === 0 ? 2 : 3;
-  return value.toLocaleString("en", { minimumFractionDigits: digits, maximumFractionDigits: digits });
+  return withDecimals(value, digits);
 }
 
 // The least of 1, 2 or 5 times a power of ten that is not below `value`.
@@ -41,6 +44,14 @@ function freshContext(canvas) {
 function redrawWhenNeeded(canvas, draw) {
   new ResizeObserver(draw).observe(canvas);
   matchMedia("(prefers-color-scheme: dark)").addEventListener("change", draw);
+}
+
+// Marks a column as the sorted one, and gives 1 for ascending or -1. Numbers begin descending; a second click reverses.
+function nextSortSign(header, isNumber) {
+  const descending = header.ariaSort ? header.ariaSort === "ascending" : isNumber;
+  for (const other of header.parentNode.children) other.ariaSort = null;
+  header.ariaSort = descending ? "descending" : "ascending";
+  return descending ? -1 : 1;
 }
 
 function addCopyButton(box) {

@@ -44,12 +44,10 @@ class Steps {
   header(column) {
     const header = element("th", { scope: "col", className: classOf(column) }, element("button", {}, column.title));
     header.addEventListener("click", () => {
-      const descending = header.ariaSort ? header.ariaSort === "ascending" : Boolean(column.format);
-      for (const other of header.parentNode.children) other.ariaSort = null;
-      header.ariaSort = descending ? "descending" : "ascending";
+      const sign = nextSortSign(header, Boolean(column.format));
       const { key } = column;
       // What is unknown goes last, in either direction.
-      const compare = (a, b) => (a === null) - (b === null) || (descending ? -1 : 1) * ((a > b) - (a < b));
+      const compare = (a, b) => (a === null) - (b === null) || sign * ((a > b) - (a < b));
       this.order.sort((a, b) => compare(a[key], b[key]));
       this.body.replaceChildren();
       this.shown = this.list.scrollTop = 0;

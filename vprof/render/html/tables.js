@@ -28,11 +28,8 @@ function enliven(box) {
   }
 
   function sortBy(header, column) {
-    const now = header.ariaSort;
-    const descending = now ? now === "ascending" : header.classList.contains("number");
-    for (const other of headers) other.ariaSort = null;
-    header.ariaSort = descending ? "descending" : "ascending";
-    rows.sort((a, b) => compareCells(a.cells[column], b.cells[column], descending ? -1 : 1));
+    const sign = nextSortSign(header, header.classList.contains("number"));
+    rows.sort((a, b) => compareCells(a.cells[column], b.cells[column], sign));
     body.append(...rows);
     refresh();
   }

@@ -128,8 +128,8 @@ def _reason(
     if change.subject == "startup":
         before, after = (startup_of(run).main for run in runs)
         return start_reason(startup, before, after) if startup and before and after else None
-    # A step that checks drafts may take longer while a token takes less, so its budget is no reason.
     rows = budget[budget["phase"] == change.subject]
+    # A step that checks drafts may take longer while a token takes less, so its budget is no reason.
     if rows.empty or change.per_token:
         return settings_reason(settings)
     phases = [(run, run.trace.phases[change.subject]) for run in runs]

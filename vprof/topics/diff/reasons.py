@@ -39,15 +39,13 @@ def step_reason(rows: pd.DataFrame, settings: pd.DataFrame, without_graphs: Sequ
         f"{ROW_LABELS[row.row]} ({milliseconds(row.before_ms)} to {milliseconds(row.after_ms)})"
         for row in largest.itertuples()
     )
-    if "idle_host" in largest["row"].to_numpy() and without_graphs[0] != without_graphs[1]:
-        which = "before" if without_graphs[0] else "after"
-        return f"The change lies mostly in {parts}. The likely reason is that the run {which} has no CUDA graphs."
     moving = settings[settings["setting"].isin([name for row in largest["row"] for name in _MOVED_BY.get(row, ())])]
-    why = (
-        f"The likely reason is {_setting_words(moving)}."
-        if len(moving)
-        else "No setting that the inputs show explains that."
-    )
+    if "idle_host" in largest["row"].to_numpy() and without_graphs[0] != without_graphs[1]:
+        why = f"The likely reason is that the run {'before' if without_graphs[0] else 'after'} has no CUDA graphs."
+    elif len(moving):
+        why = f"The likely reason is {_listed_settings(moving)}."
+    else:
+        why = "No setting that the inputs show explains that."
     return f"The change lies mostly in {parts}. {why}"
 
 
@@ -55,7 +53,7 @@ def settings_reason(settings: pd.DataFrame) -> str:
     """For a change with no budget to place it in."""
     if settings.empty:
         return "The inputs show no setting that differs. A log and a trace of each run would show more."
-    return f"What differs is {_setting_words(settings)}."
+    return f"What differs is {_listed_settings(settings)}."
 
 
 def start_reason(diff: StartupDiff, before: Start, after: Start) -> str | None:
@@ -87,9 +85,11 @@ def _largest(changes: pd.DataFrame, column: str) -> pd.DataFrame:
     return changes.loc[share[share >= _LARGE_PART].nlargest(_MOST_PARTS).index]
 
 
-def _setting_words(settings: pd.DataFrame) -> str:
+def settings_in_words(settings: pd.DataFrame) -> list[tuple[str, str, str]]:
+    """Each one's label, and its values before and after."""
     words = {setting.name: setting.words for setting in SETTINGS}
-    return listed(
-        f"the {row.label} ({words[row.setting](row.before)}, then {words[row.setting](row.after)})"
-        for row in settings.itertuples()
-    )
+    return [(row.label, words[row.setting](row.before), words[row.setting](row.after)) for row in settings.itertuples()]
+
+
+def _listed_settings(settings: pd.DataFrame) -> str:
+    return listed(f"the {label} ({before}, then {after})" for label, before, after in settings_in_words(settings))

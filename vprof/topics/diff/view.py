@@ -16,11 +16,11 @@ from vprof.topics.diff.changes import FAILURES, Change, Unprofiled
 from vprof.topics.diff.charts import START, WHOLE_CAPTURE, change_charts
 from vprof.topics.diff.gate import Gate
 from vprof.topics.diff.kernels import ByCall
+from vprof.topics.diff.reasons import is_real, settings_in_words
 from vprof.topics.diff.requests import RequestsDiff
 from vprof.topics.diff.serving import ServingDiff
 from vprof.topics.diff.starts import StartupDiff
 from vprof.topics.ops.view import op_label
-from vprof.topics.settings import SETTINGS
 
 _SMALLEST_MS = 0.0005
 _CHANGE = (
@@ -46,7 +46,6 @@ _OF_REQUESTS = {
     FAILURES: "% of requests failed (failures)",
 }
 _TAKES = {"ttft": "the first token takes", "tpot": "each later token takes", "itl": "the longest gaps take"}
-_WORTH_TELLING_PERCENT = 2
 _SMALLEST_UNSHARED = 0.001  # of a run's GPU time
 _MOST_OF_THE_TIME = 0.9  # with less in the kernels that both runs hold, those do not speak for the runs
 
@@ -114,8 +113,7 @@ def _subjects(diff: Diff) -> Iterator[_Part]:
 
 
 def _settings(settings: pd.DataFrame) -> list[Block]:
-    words = {setting.name: setting.words for setting in SETTINGS}
-    rows = [(row.label, words[row.setting](row.before), words[row.setting](row.after)) for row in settings.itertuples()]
+    rows = settings_in_words(settings)
     columns = [Column("label", "setting that differs"), Column("before", "before"), Column("after", "after")]
     return [Table(pd.DataFrame(rows, columns=["label", "before", "after"]), columns)] if rows else []
 
@@ -167,12 +165,8 @@ def _phase_opening(phase: pd.Series, change: Change) -> list[Block]:
         noise = "" if change.too_few else _against_noise(change.slower_percent, change.noise_percent)
         blocks.append(Text(f"With drafts counted, a token takes {_longer_or_less(change.slower_percent)}.{noise}"))
     if change.unprofiled_percent:
-        blocks.insert(
-            0,
-            Text(
-                _unprofiled_words(change.unprofiled_percent, "a token" if change.per_token else f"a {step}"), "strong"
-            ),
-        )
+        unprofiled = _unprofiled_words(change.unprofiled_percent, "a token" if change.per_token else f"a {step}")
+        blocks.insert(0, Text(unprofiled, "strong"))
     size = f" at {phase['compared_at']}" if pd.notna(phase["compared_at"]) else ""
     basis = f"Compared{size}: {counted(phase['before_steps'], 'step')} before and {phase['after_steps']:,} after."
     return [*blocks, Text(change.too_few or basis, "muted")]
@@ -223,9 +217,7 @@ def _requests_opening(changes: Sequence[Change]) -> list[Block]:
         at = f" at {change.load}" if change.load else ""
         if change.subject == FAILURES and change.slower_percent > 0:
             told.insert(0, f"{figure(change.slower_percent)}% more of the requests fail{at}")
-        elif change.subject in _TAKES and abs(change.slower_percent) > max(
-            change.noise_percent or 0, _WORTH_TELLING_PERCENT
-        ):
+        elif change.subject in _TAKES and is_real(change):
             told.append(f"{_TAKES[change.subject]} {_longer_or_less(change.slower_percent)}{at}")
     return [
         Text(f"{capitalised(listed(told))}." if told else "No wait of the requests is shown to have changed.", "strong")

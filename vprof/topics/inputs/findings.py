@@ -23,6 +23,11 @@ def ceiling_refusal(run: LoadedRun, subject: str = "ceiling") -> str | None:
     return f"No {subject} is given. {item.sentence} {item.remedy}" if item else None
 
 
+def given_model_is_disputed(run: LoadedRun) -> bool:
+    """There is then no ceiling, and asking for the model would mislead."""
+    return bool(ceiling_refusal(run) and (run.model or run.given.models))
+
+
 def _spoils_the_ceiling(run: LoadedRun, item: Disagreement) -> bool:
     """A trace and its own config need no log, and no ceiling needs routes."""
     if item.left_out.kind == "routes":

@@ -10,7 +10,7 @@ from vprof.render.blocks import UNKNOWN, Block, Column, Command, Heading, Table,
 from vprof.render.display import shows
 from vprof.topics.plan.changes import MOST_CHANGES
 from vprof.topics.plan.result import Expected, Outcome, Plan
-from vprof.topics.plan.words import assumed_words, expected_words, rate_words, signed_percent, span
+from vprof.topics.plan.words import expected_and_assumed_words, expected_words, rate_words, signed_percent, span
 
 
 @shows(Plan)
@@ -23,7 +23,7 @@ _BRIEF_CHANGES = 3
 
 @shows(Expected)
 def expected_brief(expected: Expected) -> list[Block]:
-    return [Text(f"{expected_words(expected)} {assumed_words(expected)}".strip())]
+    return [Text(expected_and_assumed_words(expected))]
 
 
 def plan_brief(plan: Plan) -> list[Block]:

@@ -50,5 +50,9 @@ def expected_words(expected: Expected) -> str:
     return f"The measured {measured} {_VERDICTS[expected.verdict]}: a {healthy}"
 
 
+def expected_and_assumed_words(expected: Expected) -> str:
+    return f"{expected_words(expected)} {assumed_words(expected)}".strip()
+
+
 def assumed_words(expected: Expected) -> str:
     return f"That assumes {listed(expected.assumed)}; tell vprof what differs." if expected.assumed else ""

@@ -54,6 +54,10 @@ def holds_a_start(run: LoadedRun) -> bool:
     return bool(run.log.files or startup_of(run).starts)
 
 
+def is_whole_and_ready(start: Start | None) -> bool:
+    return start is not None and start.whole and start.outcome == "ready"
+
+
 def analyse_startup(log: RunLog, traces: Sequence[StartupTrace] = ()) -> Startup:
     """The log's starts come first and in its order, then those that only a trace shows."""
     found: list[tuple[Start, Lanes]] = []

@@ -9,7 +9,7 @@ from vprof.catalog.roles import IDLE_ROWS
 from vprof.errors import VprofError
 from vprof.phrases import milliseconds, step_noun
 from vprof.render.blocks import Text
-from vprof.render.chart import MOST_LANES
+from vprof.render.chart import MOST_LANES, thinned
 from vprof.render.explorer import Explorer, Lane, Scene, StepList
 from vprof.render.section import SectionPart
 from vprof.run.loaded import LoadedRun
@@ -141,7 +141,6 @@ def _step_list(run: LoadedRun, shortcuts: dict[str, int], held: Sequence[Stretch
         }
     )
     if len(listed) > MOST_LISTED:
-        stretches = listed["ms"].groupby(np.arange(len(listed)) * (MOST_LISTED // 2) // len(listed))
         is_special = listed["step"].isin([*shortcuts.values(), *(stretch.step for stretch in held)])
-        listed = listed[is_special | listed.index.isin([*stretches.idxmin(), *stretches.idxmax()])]
+        listed = listed[is_special | listed.index.isin(thinned(listed, "ms", MOST_LISTED).index)]
     return StepList(listed, len(steps), shortcuts)

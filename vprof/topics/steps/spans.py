@@ -30,8 +30,9 @@ def rank_spans(run: LoadedRun, index: int, stretches: Sequence[Stretch], most: i
     gap_start, following = timeline.gaps
     ops = _longest_within(timeline.start, timeline.end, bounds, most)
     gaps = _longest_within(gap_start, timeline.start[following], bounds, most)
-    op_spans = _op_spans(run, index, timeline, np.unique(np.concatenate([rows for rows, _ in ops])))
-    gap_spans = _gap_spans(timeline, np.unique(np.concatenate([rows for rows, _ in gaps])))
+    short_names = np.array([short_name(kind.name) for kind in timeline.types], object)
+    op_spans = _op_spans(run, index, timeline, short_names, np.unique(np.concatenate([rows for rows, _ in ops])))
+    gap_spans = _gap_spans(timeline, short_names, np.unique(np.concatenate([rows for rows, _ in gaps])))
     found = []
     for (op_rows, count), (gap_rows, _) in zip(ops, gaps, strict=True):
         spans = pd.concat([op_spans.loc[op_rows], gap_spans.loc[gap_rows]]).sort_values("start", kind="stable")
@@ -49,7 +50,7 @@ def _longest_within(start: Array, end: Array, bounds: Sequence[tuple[int, int]],
     return found
 
 
-def _op_spans(run: LoadedRun, index: int, timeline: Timeline, rows: Array) -> pd.DataFrame:
+def _op_spans(run: LoadedRun, index: int, timeline: Timeline, short_names: Array, rows: Array) -> pd.DataFrame:
     """A kernel may start before the one ahead of it on its stream has ended. It is drawn from that end."""
     steps, _ = steps_in_window(timeline, run.trace_files.plans[index])
     in_the_model = layer_and_op_columns(timeline, steps.step_of, layers_and_ops(run, index))
@@ -62,7 +63,7 @@ def _op_spans(run: LoadedRun, index: int, timeline: Timeline, rows: Array) -> pd
             "early": drawn_from - timeline.start[rows],
             "first": 0,
             "layer": in_the_model["layer"][rows].to_numpy(int, na_value=-1),
-            "name": _short_names(timeline)[timeline.type_of[rows]],
+            "name": short_names[timeline.type_of[rows]],
             "full_name": names[timeline.type_of[rows]],
             "row": np.array(OP_ROLES, object)[timeline.role[rows]],
             "first_row": "",
@@ -73,10 +74,6 @@ def _op_spans(run: LoadedRun, index: int, timeline: Timeline, rows: Array) -> pd
         index=rows,
     )
     return _with_waiting(run, index, timeline, spans)
-
-
-def _short_names(timeline: Timeline) -> Array:
-    return np.array([short_name(kind.name) for kind in timeline.types], object)
 
 
 def _with_waiting(run: LoadedRun, index: int, timeline: Timeline, spans: pd.DataFrame) -> pd.DataFrame:
@@ -113,7 +110,7 @@ def _last_arrivals(run: LoadedRun) -> pd.DataFrame:
     return pd.concat(arrivals).sort_values("at_ns", kind="stable")
 
 
-def _gap_spans(timeline: Timeline, rows: Array) -> pd.DataFrame:
+def _gap_spans(timeline: Timeline, short_names: Array, rows: Array) -> pd.DataFrame:
     """A gap first waits for the host, until the next launch has returned."""
     start, following = (values[rows] for values in timeline.gaps)
     wait_start, wait_end, _ = timeline.host_waits
@@ -128,7 +125,7 @@ def _gap_spans(timeline: Timeline, rows: Array) -> pd.DataFrame:
             "early": 0,
             "first": look_up(wait_end - wait_start, np.where(has_waited, wait, -1), 0),
             "layer": -1,
-            "name": "Gap before " + _short_names(timeline)[timeline.type_of[following]],
+            "name": "Gap before " + short_names[timeline.type_of[following]],
             "full_name": "",
             "row": "idle_gpu",
             "first_row": np.where(has_waited, "idle_host", ""),

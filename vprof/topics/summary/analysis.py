@@ -22,7 +22,7 @@ from vprof.topics.ceiling.analysis import ADD_THE_MODEL, ceiling_or_need, known_
 from vprof.topics.ceiling.result import Ceiling
 from vprof.topics.clocks.analysis import GpuClock, clocks_of
 from vprof.topics.comm.analysis import Comm, comm_of
-from vprof.topics.inputs.findings import ceiling_refusal
+from vprof.topics.inputs.findings import given_model_is_disputed
 from vprof.topics.kernels.analysis import Kernels, holds_kernels, kernels_of
 from vprof.topics.kernels.shares import KernelShares
 from vprof.topics.moe.analysis import Moe, moe_of
@@ -160,7 +160,7 @@ def summary_of(run: LoadedRun) -> Summary:
 def _ceiling_notes(run: LoadedRun) -> list[str]:
     """What the ceiling needs, for someone who gave a model, or a rate of decoding on a GPU."""
     need = ceiling_or_need(run)
-    if not isinstance(need, str) or (ceiling_refusal(run) and (run.model or run.given.models)):  # a finding says why
+    if not isinstance(need, str) or given_model_is_disputed(run):  # a finding says why
         return []
     if run.model:
         return [need]

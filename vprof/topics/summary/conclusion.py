@@ -12,19 +12,18 @@ from vprof.run.loaded import LoadedRun, once_per_run
 from vprof.topics.capture.profiler import profiler_overhead
 from vprof.topics.ceiling.analysis import ceiling_or_need, known_ceiling
 from vprof.topics.ceiling.view import limit_words
-from vprof.topics.inputs.findings import ceiling_refusal
+from vprof.topics.inputs.findings import given_model_is_disputed
 from vprof.topics.kernels.analysis import shares_of
 from vprof.topics.moe.analysis import moe_of
 from vprof.topics.moe.load_view import experts_words
 from vprof.topics.plan.expected import expected_of
-from vprof.topics.plan.words import assumed_words, expected_words
+from vprof.topics.plan.words import assumed_words, expected_and_assumed_words, expected_words
 from vprof.topics.rate import FROM_THE_TRACE, rate_of
-from vprof.topics.startup.analysis import holds_a_start, startup_of
+from vprof.topics.startup.analysis import is_whole_and_ready, startup_of
 from vprof.topics.startup.view import startup_words
 from vprof.topics.summary.measured import link_words, speed_words, timed_loads
 from vprof.topics.summary.next_step import (
     NextStep,
-    holds_a_whole_start,
     plain_step,
     planned_step,
     step_for_the_rate,
@@ -103,7 +102,7 @@ def _is_it_normal(run: LoadedRun) -> tuple[bool | None, str]:
     if not isinstance(ceiling, str) and ceiling.mismatch:
         return None, f"{unknown}, as it does not fit what vprof assumes of the model and the GPU."
     if expected:
-        words = f"{expected_words(expected)} {assumed_words(expected)}".strip()
+        words = expected_and_assumed_words(expected)
         if expected.verdict:
             return expected.verdict in ("normal", "above"), words
         traced = ceiling.measured_tokens_per_s_per_request if not isinstance(ceiling, str) else None
@@ -113,7 +112,7 @@ def _is_it_normal(run: LoadedRun) -> tuple[bool | None, str]:
     if not isinstance(ceiling, str):
         lack = "" if run.model else " without the model's config.json"
         return None, f"{unknown}{lack}. {limit_words(ceiling)}"
-    if ceiling_refusal(run) and (run.model or run.given.models):
+    if given_model_is_disputed(run):
         return None, f"{unknown}, as the inputs disagree."
     if run.has_trace and not run.trace.phases["decode"] and not rate_of(run):
         return None, f"{unknown}: vprof can tell that only of decoding."
@@ -122,12 +121,12 @@ def _is_it_normal(run: LoadedRun) -> tuple[bool | None, str]:
 
 def _start(run: LoadedRun) -> Conclusion | None:
     startup = startup_of(run)
-    if not holds_a_start(run) or run.sifted.log_is_foreign or not startup.starts:
+    if run.sifted.log_is_foreign or not startup.starts:
         return None
     comparison = None
     if any(finding.saves_s for finding in findings_of(run)):
         comparison = "That is longer than it need be."
-    elif holds_a_whole_start(run):
+    elif is_whole_and_ready(startup.main):
         comparison = "vprof finds nothing that would shorten it much."
     return Conclusion("start", startup_words(startup), step_for_the_start(run), comparison=comparison)
 

@@ -15,7 +15,7 @@ from vprof.topics.plan.planner import known_planner
 from vprof.topics.plan.result import Outcome
 from vprof.topics.plan.words import signed_percent, span
 from vprof.topics.rate import profilers_share
-from vprof.topics.startup.analysis import startup_of
+from vprof.topics.startup.analysis import is_whole_and_ready, startup_of
 from vprof.topics.together import findings_of
 
 _ASK_THE_SERVER = "ask the server under load:\n  vprof summarize http://HOST:8000"
@@ -44,7 +44,7 @@ def plain_step(text: str, fix: str, gain: str = "") -> NextStep:
 
 def step_for_the_rate(run: LoadedRun) -> NextStep:
     """A fault comes before a change of plan, unless it is known to be small and the change is not."""
-    findings = [finding for finding in findings_of(run) if finding.kind != "capture"]
+    findings = _of_the_server(run)
     by_id = {finding.id: finding for finding in findings_of(run)}
     fault = next((finding for finding in findings if finding.kind == "slow" and not finding.passing), None)
     if fault and fault.id == "host-bound" and "profiler-overhead" in by_id and not profilers_share(run):
@@ -63,25 +63,25 @@ def step_for_the_rate(run: LoadedRun) -> NextStep:
 
 
 def step_for_the_start(run: LoadedRun) -> NextStep:
-    findings = [finding for finding in findings_of(run) if finding.kind != "capture"]
+    findings = _of_the_server(run)
     if chosen := next((finding for finding in findings if finding.kind == "startup"), next(iter(findings), None)):
         return NextStep.of(chosen)
-    if holds_a_whole_start(run):
+    if is_whole_and_ready(startup_of(run).main):
         return plain_step("These inputs show no fault.", _FOR_A_RATE)
     return plain_step("These inputs show only part of the start.", "Give the server's log from its first line.")
 
 
-def holds_a_whole_start(run: LoadedRun) -> bool:
-    start = startup_of(run).main
-    return start is not None and start.whole and start.outcome == "ready"
-
-
 def step_without_a_rate(run: LoadedRun) -> NextStep:
     """For inputs such as a kernel table or routes, which show part of a run."""
-    if finding := next((finding for finding in findings_of(run) if finding.kind != "capture"), None):
-        return NextStep.of(finding)
+    if findings := _of_the_server(run):
+        return NextStep.of(findings[0])
     fix = f"Add the server's log and the model's config.json, or {_ASK_THE_SERVER}"
     return plain_step("These inputs do not show how fast the server is.", fix)
+
+
+def _of_the_server(run: LoadedRun) -> list[Finding]:
+    """Mending the capture would not make it faster."""
+    return [finding for finding in findings_of(run) if finding.kind != "capture"]
 
 
 def _is_small(finding: Finding) -> bool:

@@ -21,6 +21,7 @@ from vprof.topics.rate import FROM_A_BENCHMARK, FROM_THE_TRACE
 from vprof.topics.requests.analysis import load_notes
 from vprof.topics.requests.view import load_rate_words, loads_brief, waits_brief
 from vprof.topics.serving.view import serving_brief
+from vprof.topics.startup.analysis import is_whole_and_ready
 from vprof.topics.startup.view import largest_phases, startup_words
 from vprof.topics.steps.words import batch_table, budget_bars, rate_words, steps_words, verdict_words
 from vprof.topics.summary.analysis import Summary
@@ -162,7 +163,7 @@ def _of_the_start(summary: Summary) -> Part:
         return []
     if start_is_aside(summary):
         start = summary.startup.main
-        if not (start and start.whole and start.outcome == "ready" and start.total_s is not None):
+        if not (start and is_whole_and_ready(start) and start.total_s is not None):
             return []
         return part(Need.LOW, Text(f"The start took {duration(start.total_s)}: see vprof startup.", "muted"))
     opening = Text(startup_words(summary.startup), "strong")

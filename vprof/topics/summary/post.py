@@ -5,17 +5,16 @@ from functools import cache
 
 from vprof import __version__
 from vprof.anonymous import Anonymiser
+from vprof.log.writers import NCCL_LINES, nccl_host
 from vprof.render.blocks import Block, Heading, Text
 from vprof.render.fitting import Need, fitted, part
 from vprof.render.markdown import as_markdown
 from vprof.run.loaded import LoadedRun
-from vprof.tables.line_kinds import LineKind
 from vprof.topics.summary.analysis import summary_of
 from vprof.topics.summary.view import summary_parts
 from vprof.topics.summary.what_ran import run_title
 
 MOST_LINES = 99
-_NCCLS_LINES = (LineKind.COMMUNICATOR, LineKind.CHANNEL, LineKind.NO_RDMA)  # each ends with its host
 # A container or pod is often named after what it runs, which must stay readable.
 _NO_NAMES = {"vllm", "sglang", "server", "worker", "head", "node", "model", "api", "ray"}
 
@@ -36,5 +35,5 @@ def _hosts(run: LoadedRun) -> Iterator[str]:
     yield from (description.contents.host for description in run.given.descriptions)
     for line in (line for log in run.given.logs for line in log.lines):
         yield from (line.node, line.service)
-        if line.kind in _NCCLS_LINES:
-            yield line.text.rpartition(" on ")[2]
+        if line.kind in NCCL_LINES:
+            yield nccl_host(line)
